@@ -1,0 +1,48 @@
+PYTHON ?= python3
+IMAGE ?= dra-extender:0.1.0
+BIN := .venv/bin
+READY := .venv/.ready
+COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+
+.PHONY: demo test lint test-kind loadtest bench manifests image requirements clean
+
+demo: $(READY)
+	$(BIN)/dra-extender demo $(ARGS)
+
+# Most tests wait on other processes, so more workers than cores still pay.
+test: $(READY)
+	$(BIN)/pytest -q -n 3 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-kind: $(READY)
+	$(BIN)/pytest -q tests/kind $(ARGS)
+
+loadtest: $(READY)
+	$(BIN)/python -m loadtest.locust_run $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m loadtest.bench $(ARGS)
+
+manifests: $(READY)
+	$(BIN)/python -m tests.support.chart > manifests/install.yaml
+
+image:
+	docker build --tag $(IMAGE) .
+
+requirements:
+	$(COMPILE) pyproject.toml -o requirements.txt
+	$(COMPILE) --all-extras pyproject.toml -o requirements-dev.txt
+
+clean:
+	rm -rf .venv build
+
+$(READY): requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --require-hashes -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
