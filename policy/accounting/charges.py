@@ -1,0 +1,128 @@
+"""From the devices that a pod's claims hold to the pod's status entries."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from policy.devices.search import Given
+from policy.devices.stock import Item
+from policy.model import entries, quantity, slices
+from policy.model.claims import Claim, ClaimKey
+from policy.model.entries import Entry
+from policy.model.pods import Pod
+from policy.model.quantity import NANO, Amounts
+from policy.model.shapes import Container, Shape
+from policy.model.slices import DeviceId
+from policy.model.worth import Rate
+
+Find = Callable[[DeviceId], Item]
+
+
+class Charge(NamedTuple):
+    """One claim, before any of it is offset."""
+
+    entry: Entry
+    users: tuple[Container, ...]
+    mirrored: Amounts
+    """The part of the entry's mapping that its containers' requests may already cover."""
+    mapped: bool
+    """It takes resources for itself, so it cannot serve two pods."""
+    flaw: str
+
+
+def aliases_of(pod: Pod, name: str) -> tuple[str, ...]:
+    return tuple([ref.alias for ref in pod.claims if ref.name == name])
+
+
+def charge(shape: Shape, name: str, aliases: tuple[str, ...], devices: Iterable[Given]) -> Charge:
+    exact: Amounts = {}  # Products of two nano amounts, so that the claim is rounded only once.
+    mirrored: Amounts = {}
+    per_pod: Amounts = {}
+    per_container: Amounts = {}
+    flaw = ""
+    mapped = priced = False
+    missing = None
+    for pick, item in devices:
+        if pick.admin:
+            continue
+        missing = missing if item.listed else pick.device
+        priced = priced or bool(item.listed and item.terms.worth)
+        if item.terms.flaw:
+            flaw = f"device {pick.device}: {item.terms.flaw}"
+        for rate in item.terms.worth or ():
+            if rate.capacity_key and pick.consumed is None and item.listed:
+                flaw = f"device {pick.device} is mapped by {rate.capacity_key} but records no consumed capacity"
+            amount = _units(rate, pick.consumed, item) * rate.multiplier
+            mapped = mapped or bool(rate.multiplier)
+            _add(exact, rate.resource, amount)
+            _add(mirrored, rate.resource, amount if item.terms.mirrored else 0)
+            _add(per_pod, rate.resource, rate.per_pod)
+            _add(per_container, rate.resource, rate.per_container)
+    if missing and priced:
+        flaw = f"device {missing} is in no ResourceSlice"
+    users = tuple([c for c in shape.containers if c.claims and not set(aliases).isdisjoint(c.claims)])
+    entry = Entry(name, tuple([c.name for c in users]), _to_nano(exact), per_pod, per_container)
+    return Charge(entry, users, _to_nano(mirrored), mapped, flaw)
+
+
+def _units(rate: Rate, consumed: Amounts | None, item: Item) -> int:
+    if not rate.capacity_key:
+        return NANO
+    if consumed is None:  # A new pod is refused for this. One bound regardless holds the whole device.
+        consumed = {name: capacity.value for name, capacity in item.device.capacity.items()}
+    qualified = slices.qualify(item.device.driver, rate.capacity_key)
+    return consumed.get(qualified, consumed.get(qualified.removeprefix(f"{item.device.driver}/"), 0))
+
+
+def _add(amounts: Amounts, resource: str, amount: int) -> None:
+    if amount:
+        amounts[resource] = amounts.get(resource, 0) + amount
+
+
+def _to_nano(products: Amounts) -> Amounts:
+    return {name: -(-product // NANO) for name, product in products.items()}
+
+
+def settle(charges: Iterable[Charge]) -> tuple[Entry, ...]:
+    """Offsets mirrored claims, each request once and in claim-name order, and drops empty entries."""
+    offset: dict[tuple[str, str], int] = {}
+    settled = []
+    for entry, users, mirrored, _, _ in sorted(charges, key=lambda c: c.entry.claim):
+        mapping = dict(entry.mapping)
+        for resource, owed in mirrored.items():
+            for container in users:
+                used = offset.get((container.name, resource), 0)
+                covered = 0 if container.role == "init" else min(owed, container.requests.get(resource, 0) - used)
+                offset[container.name, resource] = used + covered
+                mapping[resource] -= covered
+                owed -= covered
+        mapping = {resource: amount for resource, amount in mapping.items() if amount}
+        if mapping or entry.per_pod or entry.per_container:
+            settled.append(entry._replace(mapping=mapping))
+    return tuple(settled)
+
+
+def of_bound_pod(pod: Pod, claims: Mapping[ClaimKey, Claim], find: Find) -> tuple[Entry, ...]:
+    """Each claim from the status field, else its allocation, else (a device has gone) the annotation."""
+    charges, incomplete = [], []
+    for key in pod.claim_keys():
+        claim = claims.get(key)
+        if claim and claim.picks:
+            devices = [Given(pick, find(pick.device)) for pick in claim.picks]
+            charges.append(charge(pod.shape, key[1], aliases_of(pod, key[1]), devices))
+            if not all(given.item.listed for given in devices):
+                incomplete.append(key[1])
+    found = {entry.claim: entry for entry in settle(charges)}
+    for noted in entries.parse_annotation(pod.annotation) if incomplete and pod.annotation else ():
+        if noted.claim in incomplete:
+            found[noted.claim] = _at_least(noted, found.get(noted.claim, noted))
+    found |= {entry.claim: entry for entry in pod.recorded}
+    return tuple([found[name] for name in sorted(found)])
+
+
+def _at_least(noted: Entry, known: Entry) -> Entry:
+    """The annotation may add to what the remaining devices prove, but never take from it."""
+    return known._replace(
+        mapping=quantity.largest((noted.mapping, known.mapping)),
+        per_pod=quantity.largest((noted.per_pod, known.per_pod)),
+        per_container=quantity.largest((noted.per_container, known.per_container)),
+    )

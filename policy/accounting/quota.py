@@ -1,0 +1,82 @@
+"""ResourceQuota arithmetic that counts claims."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from policy.model import quantity
+from policy.model.claims import ClaimKey, Pick
+from policy.model.limits import Quota
+from policy.model.pods import Pod
+from policy.model.quantity import NANO, Amounts
+from policy.model.requests import ClaimSpec
+
+DeviceCounts = tuple[tuple[ClaimKey, Amounts], ...]
+"""For each claim, its devices by the name that their class is mapped to."""
+
+
+class Allowance(NamedTuple):
+    """One line of one quota."""
+
+    quota: str
+    key: str
+    resource: str
+    counts_devices: bool
+    hard: int
+    used: int
+    paid: Collection[ClaimKey]
+    """Claims already charged to this quota, which a further pod shares for free."""
+
+    def need(self, total: Amounts, devices: DeviceCounts) -> int:
+        if self.counts_devices:
+            return sum(counts.get(self.resource, 0) for claim, counts in devices if claim not in self.paid)
+        return total.get(self.resource, 0)
+
+    def exceeded_by(self, total: Amounts, devices: DeviceCounts) -> bool:
+        need = self.need(total, devices)
+        return need > 0 and self.used + need > self.hard
+
+
+def covers(quota: Quota, pod: Pod) -> bool:
+    if not quota.scopes:
+        return True
+    shape, traits = pod.shape, pod.traits
+    sizes = [
+        shape.pod_requests,
+        shape.pod_limits,
+        *(s for c in shape.containers for s in (c.requests, c.limits)),
+    ]
+    best_effort = not any(size.get("cpu") or size.get("memory") for size in sizes)
+    facts = {
+        "Terminating": traits.has_deadline,
+        "NotTerminating": not traits.has_deadline,
+        "BestEffort": best_effort,
+        "NotBestEffort": not best_effort,
+        "CrossNamespacePodAffinity": traits.crosses_namespaces,
+    }
+    return all(
+        scope.holds(traits.priority_class or None) if scope.key == "PriorityClass" else facts.get(scope.key)
+        for scope in quota.scopes
+    )
+
+
+def count_devices(spec: ClaimSpec, picks: Iterable[Pick], class_names: Mapping[str, str]) -> Amounts:
+    counts: Amounts = {}
+    for pick in picks if class_names else ():
+        request = spec.request(pick.request)
+        if request and not pick.admin and (name := class_names.get(request.device_class)):
+            counts[name] = counts.get(name, 0) + NANO
+    return counts
+
+
+def allowances(
+    quota: Quota, used: Amounts, devices: Amounts, paid: Collection[ClaimKey], device_names: Collection[str]
+) -> list[Allowance]:
+    """The lines of a quota that we enforce."""
+    lines = []
+    for key, hard in quota.hard.items():
+        resource = key.removeprefix("requests.")
+        if quantity.is_compute(resource):
+            lines.append(Allowance(quota.name, key, resource, False, hard, used.get(resource, 0), paid))
+        elif resource != key and resource in device_names:
+            lines.append(Allowance(quota.name, key, resource, True, hard, devices.get(resource, 0), paid))
+    return lines

@@ -1,0 +1,5 @@
+# Its `memory` capacity is the GPU's own, never the node's.
+version: 1
+drivers:
+  - name: gpu.example.com
+    nodeAllocatableResources: {}

@@ -1,0 +1,136 @@
+"""The policy file's keys."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic.alias_generators import to_camel
+
+from policy.devices import selectors
+from policy.model import fields, quantity, worth
+
+_DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h)"
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_MAX_QUARANTINE_SECONDS = 10 * 365 * 86400
+_WORTH_KEYS = {
+    "mapping": ("deviceMultiplier", "capacityKey", "capacityMultiplier"),
+    "overhead": ("perPod", "perContainer"),
+}
+
+
+def _duration(value: object) -> float:
+    if not isinstance(value, str) or not re.fullmatch(f"0|({_DURATION_PART})+", value):
+        raise ValueError("expected a duration with a unit, such as 90s, 30m or 1h")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION_PART, value))
+
+
+def _selector(expression: str) -> str:
+    if problem := selectors.compile_selector(expression).problem:
+        raise ValueError(f"not a usable CEL selector: {problem}")
+    return expression
+
+
+def _compute_resource(name: str) -> str:
+    if not quantity.is_compute(name):
+        raise ValueError("expected cpu, memory or hugepages-<size>")
+    return name
+
+
+def _worth(resources: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    for resource, parts in resources.items():
+        for part in parts:
+            if part not in _WORTH_KEYS:
+                raise ValueError(f"{resource}.{part}: unknown key")
+            if unknown := fields.section(parts, part).keys() - _WORTH_KEYS[part]:
+                raise ValueError(f"{resource}.{part}.{min(unknown)}: unknown key")
+    worth.parse_worth(resources)
+    return resources
+
+
+Name = Annotated[str, Field(min_length=1)]
+Selector = Annotated[str, AfterValidator(_selector)]
+Resource = Annotated[str, AfterValidator(_compute_resource)]
+Amount = Annotated[int, BeforeValidator(lambda value: quantity.read({"amount": value}, "amount"))]
+Status = Annotated[
+    Literal["True", "False", "Unknown"],
+    BeforeValidator(lambda v: v.capitalize() if isinstance(v, str) else v),
+]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _empty_means_absent(cls, raw: object) -> object:
+        """As when everything under a key is commented out."""
+        return {key: value for key, value in raw.items() if value is not None} if isinstance(raw, dict) else raw
+
+
+class Condition(Section):
+    type: Name
+    status: Status
+
+
+class Driver(Section):
+    name: Name
+    selector: Selector | None = None
+    unlisted_name_prefix: Name | None = None
+    node_allocatable_resources: Annotated[dict[str, dict[str, Any]], AfterValidator(_worth)] | None = None
+    accounting: Literal["additive", "mirrored"] | None = None
+    unhealthy_conditions: list[Condition] | None = None
+    unhealthy_selector: Selector | None = None
+    taint_health: dict[str, Literal["Healthy", "Unknown"]] | None = None
+
+
+class Scoring(Section):
+    strategy: Literal["LeastAllocated", "MostAllocated"] = "LeastAllocated"
+    resources: dict[Resource, Annotated[int, Field(ge=0, le=100)]] = {"cpu": 1, "memory": 1}
+
+    @pydantic.field_validator("resources")
+    @classmethod
+    def _weighs_something(cls, weights: dict[str, int]) -> dict[str, int]:
+        if not any(weights.values()):
+            raise ValueError("at least one weight must be above 0")
+        return weights
+
+
+class Health(Section):
+    quarantine_for: Annotated[float, BeforeValidator(_duration), Field(le=_MAX_QUARANTINE_SECONDS)] = 3600
+    method: Literal["Auto", "TaintRule", "Placeholder"] = "Auto"
+
+
+class Preemption(Section):
+    enabled: bool = True
+
+
+class ClassMapping(Section):
+    name: Name
+    device_class_names: Annotated[list[Name], Field(min_length=1)]
+
+
+class Quota(Section):
+    enforce: bool = False
+    device_class_mappings: list[ClassMapping] = []
+
+    @pydantic.model_validator(mode="after")
+    def _unambiguous(self) -> Self:
+        names = [mapping.name for mapping in self.device_class_mappings]
+        classes = [name for mapping in self.device_class_mappings for name in mapping.device_class_names]
+        for values in (names, classes):
+            if repeated := [value for value in values if values.count(value) > 1]:
+                raise ValueError(f"deviceClassMappings has {repeated[0]} twice")
+        if taken := next(filter(quantity.is_compute, names), None):
+            raise ValueError(f"deviceClassMappings cannot use the name {taken}, which is counted by amount")
+        return self
+
+
+class PolicyFile(Section):
+    version: Literal["1"]
+    drivers: list[Driver] = []
+    scoring: Scoring = Scoring()
+    health: Health = Health()
+    reserve: dict[Resource, Amount] = {}
+    preemption: Preemption = Preemption()
+    quota: Quota = Quota()

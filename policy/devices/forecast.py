@@ -1,0 +1,126 @@
+"""Foresees which devices the scheduler's allocator will give a pod's new claims on one node."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice, permutations
+from typing import NamedTuple
+
+from policy.devices import capacity, health, search
+from policy.devices.search import Given, Scene, Search, Solution, TooHard
+from policy.devices.stock import Expired, Item, Shelf
+from policy.model.classes import DeviceClass
+from policy.model.requests import ClaimSpec, Request
+
+MAX_SOLUTIONS = 24
+MAX_UNORDERED_SLICES = 4
+FIRST_ORDERED_MINOR = 36
+"""Before 1.36 the allocator walks pools and slices in no particular order."""
+
+SELECTOR, ORDER, BOUND = "selector", "order", "bound"
+
+
+class Forecast(NamedTuple):
+    solutions: tuple[Solution, ...]
+    """The allocator will pick one of these, the first being the likeliest."""
+    doubt: str = ""
+    """Why we cannot tell which."""
+    open: bool = False
+    """It may also pick something else."""
+
+
+class Forecaster(NamedTuple):
+    claims: Sequence[ClaimSpec]
+    classes: Mapping[str, DeviceClass]
+    minor: int
+    expired: Expired
+
+    def stand_ins(self, shelves: Sequence[Shelf]) -> Solution | None:
+        """Devices that cost what the real pick will, when no search could change the verdict.
+
+        That is so when each request's candidates are all usable and alike. The answer does not depend
+        on which are taken, so it holds for every node with these catalogs, however claims come and go.
+        """
+        solution = []
+        for claim in self.claims:
+            given: list[Given] = []
+            for options in claim.requests:
+                if not claim.understood or len(options) != 1 or options[0].amount is None:
+                    return None
+                sample = self._sample(options[0], shelves)
+                if not sample or len(given) + options[0].amount > search.MAX_DEVICES_PER_CLAIM:
+                    return None
+                given += [sample] * options[0].amount
+            solution.append(tuple(given))
+        return tuple(solution)
+
+    def _sample(self, request: Request, shelves: Sequence[Shelf]) -> Given | None:
+        sample = None
+        for shelf in shelves:
+            for item in self._selected(request, shelf):
+                consumed = capacity.consumption(request, item.device)
+                if consumed is None:
+                    continue
+                if not shelf.pool.plain or item.health.state == health.UNHEALTHY:
+                    return None
+                sample = sample or search.give(request, shelf.pool, item, consumed)
+                like = sample.item
+                if (item.terms, item.health.state, consumed or None) != (
+                    like.terms,
+                    like.health.state,
+                    sample.pick.consumed,
+                ):
+                    return None
+        return sample
+
+    def search(self, scene: Scene) -> Forecast:
+        if not all(claim.understood for claim in self.claims):
+            return Forecast((), BOUND, open=True)
+        forecast = self._search_in_order(scene)
+        if self.minor >= FIRST_ORDERED_MINOR or forecast.open:
+            return forecast
+        shelves = [shelf for shelf in scene.shelves if self._serves(shelf)]
+        if self.minor == 34 and not all(shelf.pool.sound for shelf in shelves):
+            return Forecast(forecast.solutions, ORDER, open=True)  # 1.34 allocates from incomplete pools.
+        if len(shelves) < 2 or not forecast.solutions:
+            return forecast
+        if len(shelves) > MAX_UNORDERED_SLICES:
+            return Forecast(forecast.solutions, ORDER, open=True)
+        orders = islice(permutations(shelves), 1, None)
+        outcomes = [forecast, *(self._search_in_order(scene._replace(shelves=order)) for order in orders)]
+        distinct = {_devices(solution): solution for outcome in outcomes for solution in outcome.solutions}
+        doubt = forecast.doubt or (ORDER if len(distinct) > 1 else "")
+        return Forecast(tuple(distinct.values()), doubt, any(outcome.open for outcome in outcomes))
+
+    def obstacle(self, scene: Scene) -> Solution | None:
+        """What the claims would get but for taints and quarantines."""
+        forecast = self._search_in_order(scene._replace(lenient=True))
+        return forecast.solutions[0] if forecast.solutions else None
+
+    def _search_in_order(self, scene: Scene) -> Forecast:
+        """A solution that rests on a doubtful selector may not be one, so the search goes on past it."""
+        found: list[Solution] = []
+        try:
+            for solution, doubtful in Search(self.claims, self.classes, scene, self.expired).solutions():
+                found.append(solution)
+                if not doubtful:
+                    return Forecast(tuple(found), SELECTOR if len(found) > 1 else "")
+                if len(found) == MAX_SOLUTIONS:
+                    return Forecast(tuple(found), SELECTOR, open=True)
+        except TooHard:
+            return Forecast(tuple(found), BOUND, open=True)
+        return Forecast(tuple(found), SELECTOR if found else "")
+
+    def _serves(self, shelf: Shelf) -> bool:
+        return any(self._selected(request, shelf) for request in self._requests())
+
+    def _requests(self) -> Iterator[Request]:
+        return (request for claim in self.claims for options in claim.requests for request in options)
+
+    def _selected(self, request: Request, shelf: Shelf) -> tuple[Item, ...]:
+        device_class = self.classes.get(request.device_class)
+        if not device_class:
+            return ()
+        return shelf.catalog.select(device_class.selectors + request.selectors, self.expired).items
+
+
+def _devices(solution: Solution) -> tuple[object, ...]:
+    return tuple((given.pick.request, given.pick.device) for claim in solution for given in claim)

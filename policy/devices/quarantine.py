@@ -1,0 +1,46 @@
+"""When a quarantine starts, goes on and ends."""
+
+import math
+
+from policy.devices import health
+from policy.devices.health import Finding
+from policy.devices.stock import Item
+from policy.model.quarantines import Record
+from policy.model.slices import DeviceId
+
+_REPORTERS = (health.POD, health.CONDITION, health.SELECTOR)
+_MAX_MESSAGE = 500
+
+
+def standing_report(item: Item) -> Finding | None:
+    found = health.verdict(f for f in item.findings if f.source in _REPORTERS)
+    return found if found.state == health.UNHEALTHY else None
+
+
+def review(record: Record | None, device: DeviceId, item: Item) -> Record | None:
+    """What the device's quarantine should say, or None if it should have none.
+
+    A taint keeps the allocator away by itself, and goes when the device recovers, so starts nothing.
+    """
+    active = record if record and not record.ended else None
+    if report := standing_report(item):
+        if not active and any(taint.blocks for taint in item.taints):
+            return None
+        # A selector can only take back its own word, so it must not take over from another source.
+        if active and (report.source in (active.source, health.SELECTOR)):
+            return active._replace(expires=None)
+        return Record(device, report.source, report.message[:_MAX_MESSAGE])
+    if not active:
+        return None
+    witnesses = {health.POD, health.CONDITION, active.source}
+    recovered = any(f.state == health.HEALTHY and f.source in witnesses for f in item.findings)
+    return None if recovered else active
+
+
+def count_down(record: Record | None, item: Item, now: float, seconds: float) -> Record | None:
+    """Once no report stands, a quarantine lasts `seconds` more."""
+    if not record or standing_report(item):
+        return record
+    if record.expires is None:
+        return record._replace(expires=math.ceil(now + seconds))
+    return record if now < record.expires else None

@@ -1,0 +1,78 @@
+"""Applies the policy's driver rules, and the presets after them, to one device."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
+
+from policy.devices import selectors
+from policy.model.slices import Device, DeviceId
+from policy.model.worth import Worth
+
+T = TypeVar("T")
+
+
+class Rule(NamedTuple):
+    """None leaves a key to later rules."""
+
+    driver: str
+    selector: str | None = None
+    unlisted_prefix: str | None = None
+    worth: Worth | None = None
+    mirrored: bool | None = None
+    unhealthy_conditions: tuple[tuple[str, str], ...] | None = None
+    unhealthy_selector: str | None = None
+    taint_health: tuple[tuple[str, str], ...] | None = None
+
+
+class Terms(NamedTuple):
+    """Everything that is settled about a device before anyone claims it."""
+
+    worth: Worth | None
+    """None when nothing says, which differs from a rule saying that it is worth nothing."""
+    mirrored: bool = False
+    flaw: str = ""
+    unhealthy_conditions: tuple[tuple[str, str], ...] = ()
+    unhealthy_selector: str = ""
+    taint_health: tuple[tuple[str, str], ...] = ()
+
+
+def terms_of(device: Device, rules: Iterable[Rule]) -> Terms:
+    """A selector that fails on a device, as when it lacks the attribute, does not select it."""
+    terms = _merge(
+        [
+            rule
+            for rule in rules
+            if rule.driver == device.driver and (rule.selector is None or selectors.match_all([rule.selector], device))
+        ]
+    )
+    if device.worth or device.flaw:
+        return terms._replace(worth=device.worth, mirrored=False, flaw=device.flaw)
+    return terms
+
+
+def terms_of_unlisted(device: DeviceId, rules: Iterable[Rule]) -> Terms:
+    """A device in no slice has only its name, so a rule that needs more ends the search for its worth."""
+    matching = []
+    blind = False
+    for rule in rules:
+        if rule.driver != device.pool.driver:
+            continue
+        if rule.selector is None or (rule.unlisted_prefix and device.name.startswith(rule.unlisted_prefix)):
+            matching.append(rule._replace(worth=None) if blind else rule)
+        elif not rule.unlisted_prefix and rule.worth is not None:
+            blind = True
+    return _merge(matching)
+
+
+def _merge(rules: list[Rule]) -> Terms:
+    return Terms(
+        _first(rule.worth for rule in rules),
+        _first(rule.mirrored for rule in rules) or False,
+        "",
+        _first(rule.unhealthy_conditions for rule in rules) or (),
+        _first(rule.unhealthy_selector for rule in rules) or "",
+        _first(rule.taint_health for rule in rules) or (),
+    )
+
+
+def _first(values: Iterable[T | None]) -> T | None:
+    return next((value for value in values if value is not None), None)

@@ -1,0 +1,199 @@
+"""The devices that a node can reach, arranged so that identical hardware is examined once.
+
+A `Catalog` holds what follows from one slice's content and the policy. It names no pool, so
+identical slices share it, and with it every selector result. What is particular to a pool, that is
+who uses its devices and what is reported about them, is kept sparsely on the `Pool`.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from policy.devices import health, rules, selectors
+from policy.devices.health import Finding
+from policy.devices.rules import Rule, Terms
+from policy.model import matching
+from policy.model.claims import ClaimKey
+from policy.model.matching import Taint
+from policy.model.nodes import Node
+from policy.model.quantity import Amounts
+from policy.model.slices import Device, DeviceId, PoolId, Slice
+
+_MAX_SELECTIONS = 64
+
+Expired = Callable[[], bool]
+"""Says when the caller has waited long enough."""
+
+
+class OutOfTime(Exception):
+    """The work done so far is cached, so the next call gets further."""
+
+
+class Item(NamedTuple):
+    """A device with all that we know of it."""
+
+    device: Device
+    terms: Terms
+    taints: tuple[Taint, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    listed: bool = True
+    withheld: tuple[Taint, ...] = ()
+    """Our own quarantine taint: the allocator minds it, but the refusal is for ill health."""
+
+    @property
+    def health(self) -> Finding:
+        return health.verdict(self.findings) if self.findings else health.NO_SOURCE
+
+    @property
+    def fault(self) -> Finding | None:
+        """Why it is Unhealthy, apart from taints, which a claim may tolerate."""
+        faults = [f for f in self.findings if f.state == health.UNHEALTHY and f.source != health.TAINT]
+        return health.verdict(faults) if faults else None
+
+
+class Selection(NamedTuple):
+    items: tuple[Item, ...]
+    doubtful: tuple[str, ...]
+    """The names of those among them on which a selector could not be evaluated."""
+
+
+@dataclass(slots=True, eq=False)
+class Catalog:
+    items: tuple[Item, ...]
+    by_name: dict[str, Item] = field(init=False)
+    per_device_reach: bool = field(init=False)
+    binds_late: bool = field(init=False)
+    faulty: tuple[str, ...] = field(init=False)
+    _selections: dict[tuple[str, ...], Selection] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.by_name = {item.device.name: item for item in self.items}
+        self.per_device_reach = any(item.device.reach for item in self.items)
+        self.binds_late = any(item.device.binds_late for item in self.items)
+        self.faulty = tuple(item.device.name for item in self.items if item.findings and item.fault)
+
+    def select(self, expressions: tuple[str, ...], expired: Expired) -> Selection:
+        if (known := self._selections.get(expressions)) is not None:
+            return known
+        items, doubtful = [], []
+        for item in self.items:
+            if expired():
+                raise OutOfTime
+            answer = selectors.match_all(expressions, item.device)
+            if answer is not False:
+                items.append(item)
+            if answer is None:
+                doubtful.append(item.device.name)
+        if len(self._selections) >= _MAX_SELECTIONS:
+            self._selections.clear()
+        selection = self._selections[expressions] = Selection(tuple(items), tuple(doubtful))
+        return selection
+
+
+class Use(NamedTuple):
+    claim: ClaimKey
+    consumed: Amounts | None
+    """None takes the whole device."""
+    placeholder: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class CounterSet:
+    limits: Amounts
+
+
+@dataclass(slots=True, eq=False)
+class Pool:
+    id: PoolId
+    shelves: tuple["Shelf", ...] = ()
+    sound: bool = True
+    """Complete and valid, so that the allocator will use it."""
+    uses: dict[str, tuple[Use, ...]] = field(default_factory=dict)
+    overlay: dict[str, Item] = field(default_factory=dict)
+    """Devices of which more is known than their catalog says."""
+    plain: bool = True
+    """The overlay changes nothing about any device that could be picked."""
+
+    def listed(self, name: str) -> Item | None:
+        for shelf in self.shelves:
+            if item := shelf.catalog.by_name.get(name):
+                return item
+        return None
+
+    def faulty(self) -> set[str]:
+        """The names of the devices that are Unhealthy for a reason other than a taint."""
+        published = {name for shelf in self.shelves for name in shelf.catalog.faulty}
+        return published | {name for name, item in self.overlay.items() if item.fault}
+
+    def stock(self, slices: Iterable[Slice], driver_rules: tuple[Rule, ...]) -> None:
+        """Takes the slices of the highest generation, in the order in which the allocator walks them."""
+        published = sorted(slices, key=lambda s: s.name)
+        generation = max((s.generation for s in published), default=0)
+        current = [s for s in published if s.generation == generation]
+        own = [{name: CounterSet(limits) for name, limits in s.counters.items()} for s in current]
+        pooled = {name: counters for sets in own for name, counters in sets.items()}
+        self.shelves = tuple(
+            Shelf(self, s, _catalog(s.devices, driver_rules), pooled | sets)
+            for s, sets in zip(current, own, strict=True)
+        )
+        names = [device.name for s in current for device in s.devices]
+        self.sound = (
+            all(s.pool_size in (0, len(current)) for s in current)
+            and len(set(names)) == len(names)
+            and all(_counters_exist(shelf) for shelf in self.shelves)
+        )
+
+
+class Shelf(NamedTuple):
+    """One slice's devices."""
+
+    pool: Pool
+    source: Slice
+    catalog: Catalog
+    counters: dict[str, CounterSet]
+
+    def seen_from(self, node: Node) -> "Shelf | None":
+        if self.source.node:
+            return self if self.source.node == node.name else None
+        if not matching.selects_node(self.source.reach, node.name, node.labels):
+            return None
+        if not self.catalog.per_device_reach:
+            return self
+        items = self.catalog.items
+        mask = tuple(matching.selects_node(item.device.reach, node.name, node.labels) for item in items)
+        return self._replace(catalog=_subset(self.catalog, mask)) if any(mask) else None
+
+
+def in_allocator_order(pools: Iterable[Pool], node: Node) -> tuple[Shelf, ...]:
+    ordered = sorted(pools, key=lambda pool: (any(s.catalog.binds_late for s in pool.shelves), pool.id))
+    return tuple(seen for pool in ordered for shelf in pool.shelves if (seen := shelf.seen_from(node)))
+
+
+def unlisted(device: DeviceId, driver_rules: tuple[Rule, ...]) -> Item:
+    bare = Device(device.pool.driver, device.name, {}, {})
+    return Item(bare, rules.terms_of_unlisted(device, driver_rules), listed=False)
+
+
+@lru_cache(256)
+def _catalog(devices: tuple[Device, ...], driver_rules: tuple[Rule, ...]) -> Catalog:
+    items = []
+    alike: dict[Terms, Terms] = {}
+    for device in devices:
+        terms = rules.terms_of(device, driver_rules)
+        findings = health.from_taints(device.taints, terms) + health.from_selector(device, terms)
+        items.append(Item(device, alike.setdefault(terms, terms), device.taints, tuple(findings)))
+    return Catalog(tuple(items))
+
+
+@lru_cache(1024)
+def _subset(catalog: Catalog, mask: tuple[bool, ...]) -> Catalog:
+    return Catalog(tuple(item for item, wanted in zip(catalog.items, mask, strict=True) if wanted))
+
+
+def _counters_exist(shelf: Shelf) -> bool:
+    return all(
+        name in shelf.counters and amounts.keys() <= shelf.counters[name].limits.keys()
+        for device in shelf.source.devices
+        for name, amounts in device.counters
+    )

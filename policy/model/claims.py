@@ -1,0 +1,139 @@
+"""ResourceClaims and their allocations."""
+
+from dataclasses import dataclass
+from sys import intern
+from typing import NamedTuple
+
+from policy.model import fields, matching, quantity, quarantines, requests, slices
+from policy.model.fields import Json
+from policy.model.matching import NodeSelector, Toleration
+from policy.model.quantity import Amounts
+from policy.model.quarantines import Quarantine
+from policy.model.requests import ClaimSpec
+from policy.model.slices import DeviceId
+
+PROTECTION = "resource.kubernetes.io/delete-protection"
+
+IDENTITY_ATTRIBUTES = {
+    "uuid": ("uuid",),
+    "model": ("model", "productName"),
+    "driverVersion": ("driverVersion",),
+}
+"""The names under which drivers say which physical device this is."""
+
+ClaimKey = tuple[str, str]
+"""Namespace and name."""
+
+
+class Pick(NamedTuple):
+    """One device given, or foreseen, for one request."""
+
+    request: str
+    device: DeviceId
+    consumed: Amounts | None = None
+    exclusive: bool = True
+    admin: bool = False
+    tolerations: tuple[Toleration, ...] = ()
+
+
+class Condition(NamedTuple):
+    type: str
+    status: str
+    message: str
+
+
+class DeviceStatus(NamedTuple):
+    device: DeviceId
+    conditions: tuple[Condition, ...]
+    identity: dict[str, str]
+
+
+class Consumer(NamedTuple):
+    name: str
+    uid: str
+
+
+@dataclass(slots=True)
+class Claim:
+    key: ClaimKey
+    spec: ClaimSpec
+    uid: str = ""
+    version: int = 0
+    owner: str = ""
+    picks: tuple[Pick, ...] | None = None
+    """None until allocated."""
+    reach: NodeSelector | None = None
+    consumers: tuple[Consumer, ...] = ()
+    statuses: tuple[DeviceStatus, ...] = ()
+    protected: bool = False
+    """It has the finalizer that the scheduler adds to the claims that it allocates."""
+    quarantine: Quarantine | None = None
+
+
+def parse_claim(raw: Json) -> Claim:
+    metadata, status = fields.section(raw, "metadata"), fields.section(raw, "status")
+    namespace = fields.namespace(metadata)
+    owners = fields.sections(metadata, "ownerReferences")
+    claim = Claim(
+        (namespace, fields.required(metadata, "name")),
+        requests.parse_spec(fields.section(raw, "spec")),
+        fields.text(metadata, "uid"),
+        fields.integer(metadata, "resourceVersion"),
+        next((fields.text(owner, "uid") for owner in owners if fields.flag(owner, "controller")), ""),
+        protected=PROTECTION in fields.sequence(metadata, "finalizers"),
+        quarantine=quarantines.parse_quarantine(metadata, namespace),
+    )
+    if status.get("allocation") is not None:
+        allocation = fields.section(status, "allocation")
+        results = fields.sections(fields.section(allocation, "devices"), "results")
+        claim.picks = tuple([_pick(result, claim.spec) for result in results])
+        claim.reach = matching.parse_node_selector(fields.section(allocation, "nodeSelector"))
+        claim.statuses = tuple(map(_device_status, fields.sections(status, "devices")))
+    consumers = fields.sections(status, "reservedFor")
+    claim.consumers = tuple([Consumer(fields.text(c, "name"), fields.text(c, "uid")) for c in consumers])
+    return claim
+
+
+def _pick(raw: Json, spec: ClaimSpec) -> Pick:
+    name = intern(fields.text(raw, "request"))
+    # Early 1.34 allocators leave the result's tolerations empty.
+    request = spec.request(name)
+    consumed = fields.section(raw, "consumedCapacity")
+    return Pick(
+        name,
+        slices.parse_device_id(raw),
+        _parse_consumed({"consumedCapacity": consumed}) if consumed else None,
+        not (consumed or raw.get("shareID")),
+        fields.flag(raw, "adminAccess"),
+        matching.parse_tolerations(raw) or (request.tolerations if request else ()),
+    )
+
+
+@fields.shared(1024)
+def _parse_consumed(raw: Json) -> Amounts:
+    return quantity.read_all(raw, "consumedCapacity")
+
+
+def _device_status(raw: Json) -> DeviceStatus:
+    conditions = tuple(
+        Condition(
+            fields.text(item, "type"),
+            fields.text(item, "status"),
+            fields.text(item, "message") or fields.text(item, "reason"),
+        )
+        for item in fields.sections(raw, "conditions")
+    )
+    return DeviceStatus(slices.parse_device_id(raw), conditions, _identity(raw.get("data")))
+
+
+def _identity(data: object) -> dict[str, str]:
+    """`data` is the driver's own: a value may be plain, or wrapped like an attribute."""
+    identity = {}
+    for fact, names in IDENTITY_ATTRIBUTES.items():
+        for name in names:
+            value = data.get(name) if isinstance(data, dict) else None
+            if isinstance(value, dict):
+                value = value.get("string") or value.get("version")
+            if isinstance(value, str):
+                identity[fact] = value
+    return identity

@@ -1,0 +1,28 @@
+"""Nodes."""
+
+from sys import intern
+from typing import NamedTuple
+
+from policy.model import fields, matching, quantity
+from policy.model.fields import Json
+from policy.model.matching import Taint
+from policy.model.quantity import Amounts
+
+_CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
+
+
+class Node(NamedTuple):
+    name: str
+    allocatable: Amounts
+    labels: dict[str, str]
+    taints: tuple[Taint, ...]
+
+
+def parse_node(raw: Json) -> Node:
+    metadata, spec, status = (fields.section(raw, key) for key in ("metadata", "spec", "status"))
+    return Node(
+        intern(fields.required(metadata, "name")),
+        quantity.read_all(status, "allocatable") or quantity.read_all(status, "capacity"),
+        fields.labels(fields.section(metadata, "labels")),
+        matching.parse_taints(spec) + ((_CORDON,) if fields.flag(spec, "unschedulable") else ()),
+    )

@@ -1,0 +1,72 @@
+"""What matters about a pod only until it is bound: where it may go, and how scheduling stands."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from policy.model import fields, matching
+from policy.model.fields import Json
+from policy.model.matching import NodeSelector, Selector, Toleration
+from policy.model.nodes import Node
+
+PLAN_CONDITION = "dra-extender/PreemptionPlanned"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Constraints:
+    labels: Selector
+    affinity: NodeSelector | None
+    tolerations: tuple[Toleration, ...]
+    companions: tuple[Selector, ...]
+    """Required pod affinity: evicting a pod that one of these selects could cost us the node."""
+
+    def admit(self, node: Node) -> bool:
+        return (
+            matching.selects(self.labels, node.labels)
+            and matching.selects_node(self.affinity, node.name, node.labels)
+            and not matching.untolerated(node.taints, self.tolerations)
+        )
+
+
+class PlanRecord(NamedTuple):
+    """A preemption under way. It is stored as the message of a condition on the preemptor."""
+
+    node: str
+    victims: tuple[str, ...]
+    """UIDs."""
+
+    def __str__(self) -> str:
+        return f"node={self.node} victims={','.join(self.victims)}"
+
+
+class Pending(NamedTuple):
+    constraints: Constraints
+    nominated: str
+    failure: str | None
+    """The scheduler's message, once an attempt has failed."""
+    plan: PlanRecord | None
+
+
+def parse_pending(spec: Json, status: Json) -> Pending:
+    failure = plan = None
+    for condition in fields.sections(status, "conditions"):
+        state = (condition.get("type"), condition.get("status"))
+        if state == ("PodScheduled", "False"):
+            failure = fields.text(condition, "message")
+        elif state == (PLAN_CONDITION, "True"):
+            node, _, victims = fields.text(condition, "message").removeprefix("node=").partition(" victims=")
+            plan = PlanRecord(node, tuple(filter(None, victims.split(","))))
+    constraints = _parse_constraints({k: spec.get(k) for k in ("nodeSelector", "affinity", "tolerations")})
+    return Pending(constraints, fields.text(status, "nominatedNodeName"), failure, plan)
+
+
+@fields.shared(1024)
+def _parse_constraints(raw: Json) -> Constraints:
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    affinity = fields.section(raw, "affinity")
+    companions = fields.sections(fields.section(affinity, "podAffinity"), required)
+    return Constraints(
+        matching.parse_equalities(raw, "nodeSelector"),
+        matching.parse_node_selector(fields.section(fields.section(affinity, "nodeAffinity"), required)),
+        matching.parse_tolerations(raw),
+        tuple(matching.parse_selector(fields.section(term, "labelSelector")) for term in companions),
+    )

@@ -1,0 +1,204 @@
+"""Pods."""
+
+from dataclasses import dataclass
+from sys import intern
+from typing import NamedTuple
+
+from policy.model import entries, fields, pending, shapes
+from policy.model.claims import Claim, ClaimKey, Consumer
+from policy.model.entries import Entry
+from policy.model.fields import Json
+from policy.model.pending import Pending
+from policy.model.shapes import Granted, Shape
+
+EXTENDED = ""
+"""The alias of the claim that the scheduler makes for extended resources: no container can name it."""
+
+
+class ClaimRef(NamedTuple):
+    alias: str
+    name: str
+    """Empty until the claim has been made from its template."""
+    template: str
+
+
+class HealthReport(NamedTuple):
+    alias: str
+    request: str
+    resource_id: str
+    health: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Traits:
+    """What preemption, quota and the reserve ask about a pod. Replicas share them."""
+
+    labels: dict[str, str]
+    scheduler: str
+    priority: int
+    priority_class: str
+    preempts: bool
+    daemon: bool
+    mirror: bool
+    has_deadline: bool
+    crosses_namespaces: bool
+
+
+@dataclass(slots=True)
+class Pod:
+    uid: str
+    namespace: str
+    name: str
+    version: int
+    node: str
+    phase: str
+    terminating: bool
+    created: str
+    shape: Shape
+    traits: Traits
+    ready: bool = False
+    granted: Granted | None = None
+    pending: Pending | None = None
+    claims: tuple[ClaimRef, ...] = ()
+    recorded: tuple[Entry, ...] = ()
+    annotation: str | None = None
+    reports: tuple[HealthReport, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    def claim_keys(self) -> list[ClaimKey]:
+        """Each distinct claim that exists, in pod order."""
+        return list({(self.namespace, ref.name): None for ref in self.claims if ref.name})
+
+    def may_use(self, ref: ClaimRef, claim: Claim) -> bool:
+        """A claim made from a template serves only the pod that owns it."""
+        return not (ref.template and claim.owner) or self.uid in (claim.owner, str(self))
+
+    def is_consumer(self, consumer: Consumer) -> bool:
+        """Manifests written by hand often have no UIDs."""
+        return consumer.uid == self.uid if consumer.uid and self.uid != str(self) else consumer.name == self.name
+
+
+def pod_key(metadata: Json) -> str:
+    return fields.text(metadata, "uid") or f"{fields.namespace(metadata)}/{fields.required(metadata, 'name')}"
+
+
+def parse_pod(raw: Json) -> Pod:
+    metadata = fields.section(raw, "metadata")
+    spec = fields.section(raw, "spec")
+    status = fields.section(raw, "status")
+    annotations = fields.section(metadata, "annotations")
+    pod = Pod(
+        pod_key(metadata),
+        fields.namespace(metadata),
+        fields.required(metadata, "name"),
+        fields.integer(metadata, "resourceVersion"),
+        intern(fields.text(spec, "nodeName")),
+        intern(fields.text(status, "phase") or "Pending"),
+        metadata.get("deletionTimestamp") is not None,
+        intern(fields.text(metadata, "creationTimestamp")),
+        shapes.parse_shape(spec),
+        _traits(metadata, spec, annotations),
+    )
+    containers = fields.sections(status, "containerStatuses")
+    if pod.node:
+        _read_progress(pod, status, containers)
+    else:
+        pod.pending = pending.parse_pending(spec, status)
+    if "resourceClaims" in spec or "extendedResourceClaimStatus" in status:
+        pod.claims = _claim_refs(spec, status)
+        pod.recorded = entries.parse_entries(status)
+        pod.reports = _health_reports(containers)
+        if entries.ANNOTATION in annotations:
+            pod.annotation = fields.text(annotations, entries.ANNOTATION)
+    return pod
+
+
+def _read_progress(pod: Pod, status: Json, containers: list[Json]) -> None:
+    infeasible = False
+    for condition in fields.sections(status, "conditions"):
+        kind = condition.get("type")
+        if kind == "Ready":
+            pod.ready = condition.get("status") == "True"
+        elif kind == "PodResizePending":
+            infeasible = condition.get("reason") == "Infeasible"
+    containers = containers + fields.sections(status, "initContainerStatuses")
+    pod.granted = shapes.parse_granted(status, containers, infeasible)
+
+
+def _traits(metadata: Json, spec: Json, annotations: Json) -> Traits:
+    owners = fields.sections(metadata, "ownerReferences")
+    return _parse_traits(
+        {
+            "labels": metadata.get("labels"),
+            "schedulerName": spec.get("schedulerName"),
+            "priority": spec.get("priority"),
+            "priorityClassName": spec.get("priorityClassName"),
+            "preemptionPolicy": spec.get("preemptionPolicy"),
+            "daemon": bool(owners) and any(owner.get("kind") == "DaemonSet" for owner in owners),
+            "mirror": "kubernetes.io/config.mirror" in annotations,
+            "deadline": spec.get("activeDeadlineSeconds") is not None,
+            "crosses": "affinity" in spec and _crosses_namespaces(fields.section(spec, "affinity")),
+        }
+    )
+
+
+@fields.shared(8192)
+def _parse_traits(raw: Json) -> Traits:
+    return Traits(
+        fields.labels(fields.section(raw, "labels")),
+        intern(fields.text(raw, "schedulerName") or "default-scheduler"),
+        fields.integer(raw, "priority"),
+        intern(fields.text(raw, "priorityClassName")),
+        fields.text(raw, "preemptionPolicy") != "Never",
+        raw["daemon"],
+        raw["mirror"],
+        raw["deadline"],
+        raw["crosses"],
+    )
+
+
+def _crosses_namespaces(affinity: Json) -> bool:
+    terms = []
+    for kind in ("podAffinity", "podAntiAffinity"):
+        rules = fields.section(affinity, kind)
+        terms += fields.sections(rules, "requiredDuringSchedulingIgnoredDuringExecution")
+        preferred = fields.sections(rules, "preferredDuringSchedulingIgnoredDuringExecution")
+        terms += [fields.section(weighted, "podAffinityTerm") for weighted in preferred]
+    return any(term.get("namespaces") or term.get("namespaceSelector") is not None for term in terms)
+
+
+def _claim_refs(spec: Json, status: Json) -> tuple[ClaimRef, ...]:
+    generated = {
+        fields.text(item, "name"): fields.text(item, "resourceClaimName")
+        for item in fields.sections(status, "resourceClaimStatuses")
+    }
+    refs = []
+    for item in fields.sections(spec, "resourceClaims"):
+        alias = intern(fields.required(item, "name"))
+        if name := fields.text(item, "resourceClaimName"):
+            refs.append(ClaimRef(alias, name, ""))
+        elif generated.get(alias) != "":  # A status item without a name says that no claim is needed.
+            template = intern(fields.required(item, "resourceClaimTemplateName"))
+            refs.append(ClaimRef(alias, generated.get(alias, ""), template))
+    if name := fields.text(fields.section(status, "extendedResourceClaimStatus"), "resourceClaimName"):
+        refs.append(ClaimRef(EXTENDED, name, ""))
+    return tuple(refs)
+
+
+def _health_reports(containers: list[Json]) -> tuple[HealthReport, ...]:
+    reports = []
+    for container in containers:
+        for status in fields.sections(container, "allocatedResourcesStatus"):
+            kind, _, subject = fields.text(status, "name").partition(":")
+            alias, _, request = subject.partition("/")
+            for item in fields.sections(status, "resources") if kind == "claim" else ():
+                facts = (fields.text(item, key) for key in ("resourceID", "health", "message"))
+                reports.append(HealthReport(alias, request, *facts))
+    return tuple(dict.fromkeys(reports))

@@ -1,0 +1,99 @@
+"""What a ResourceClaim, or its template, asks for."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from policy.model import classes, fields, matching, quantity
+from policy.model.fields import Json
+from policy.model.matching import Toleration
+
+
+class Request(NamedTuple):
+    """An `exactly` request, or one alternative of a `firstAvailable`, named `parent/alternative`."""
+
+    name: str
+    device_class: str
+    amount: int | None = 1
+    """How many devices; None asks for all that match."""
+    selectors: tuple[str, ...] = ()
+    capacity: tuple[tuple[str, int], ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    admin: bool = False
+
+
+class Constraint(NamedTuple):
+    attribute: str
+    distinct: bool
+    requests: tuple[str, ...]
+
+    def covers(self, request: str) -> bool:
+        return not self.requests or request in self.requests or request.partition("/")[0] in self.requests
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ClaimSpec:
+    requests: tuple[tuple[Request, ...], ...]
+    """Each request's alternatives, in order of preference."""
+    constraints: tuple[Constraint, ...] = ()
+    understood: bool = True
+    """False when it uses a feature newer than we are, so that its allocation cannot be foreseen."""
+
+    def request(self, name: str) -> Request | None:
+        return next((r for alternatives in self.requests for r in alternatives if r.name == name), None)
+
+
+class Template(NamedTuple):
+    namespace: str
+    name: str
+    spec: ClaimSpec
+
+
+def parse_template(raw: Json) -> Template:
+    metadata, spec = fields.section(raw, "metadata"), fields.section(fields.section(raw, "spec"), "spec")
+    return Template(fields.namespace(metadata), fields.required(metadata, "name"), parse_spec(spec))
+
+
+@fields.shared(4096)
+def parse_spec(raw: Json) -> ClaimSpec:
+    devices = fields.section(raw, "devices")
+    requests = [_alternatives(request) for request in fields.sections(devices, "requests")]
+    constraints = tuple(map(_constraint, fields.sections(devices, "constraints")))
+    understood = all(c.attribute for c in constraints) and all(
+        alternatives and all(map(_understood, alternatives.values())) for alternatives in requests
+    )
+    parsed = tuple(tuple(_request(*item) for item in alternatives.items()) for alternatives in requests)
+    return ClaimSpec(parsed, constraints, understood)
+
+
+def _alternatives(raw: Json) -> dict[str, Json]:
+    name = fields.required(raw, "name")
+    if exactly := fields.section(raw, "exactly"):
+        return {name: exactly}
+    if "deviceClassName" in raw:
+        raise fields.Malformed(f"request {name}: resource.k8s.io/v1 has deviceClassName under `exactly`")
+    return {f"{name}/{fields.required(item, 'name')}": item for item in fields.sections(raw, "firstAvailable")}
+
+
+def _understood(raw: Json) -> bool:
+    return fields.text(raw, "allocationMode") in ("", "ExactCount", "All") and not raw.get("derivedAttributes")
+
+
+def _request(name: str, raw: Json) -> Request:
+    count = fields.integer(raw, "count") or 1
+    if count < 0:
+        raise fields.unexpected("count", "a positive number", count)
+    return Request(
+        name,
+        fields.required(raw, "deviceClassName"),
+        None if raw.get("allocationMode") == "All" else count,
+        classes.parse_selectors(raw),
+        tuple(quantity.read_all(fields.section(raw, "capacity"), "requests").items()),
+        matching.parse_tolerations(raw),
+        fields.flag(raw, "adminAccess"),
+    )
+
+
+def _constraint(raw: Json) -> Constraint:
+    distinct = fields.text(raw, "distinctAttribute")
+    attribute = distinct or fields.text(raw, "matchAttribute")
+    return Constraint(attribute, bool(distinct), fields.texts(raw, "requests"))

@@ -1,0 +1,129 @@
+"""The parts of a pod that say how large it is. Replicas share them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from policy.model import fields, quantity
+from policy.model.fields import Json
+from policy.model.quantity import Amounts
+
+
+class Container(NamedTuple):
+    name: str
+    role: str
+    """`init`, `sidecar` or `app`."""
+    requests: Amounts
+    limits: Amounts
+    claims: tuple[str, ...]
+    """Names local to the pod."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Shape:
+    containers: tuple[Container, ...]
+    """Init containers first."""
+    pod_requests: Amounts
+    pod_limits: Amounts
+    overhead: Amounts
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Granted:
+    """What the kubelet has admitted and applied, which differs from the spec during a resize."""
+
+    allocated: dict[str, Amounts]
+    actuated: dict[str, Amounts]
+    pod_allocated: Amounts
+    pod_actuated: Amounts
+    has_pod_resources: bool
+    infeasible: bool
+
+
+def peak(containers: Iterable[Container], size: Callable[[Container], Amounts]) -> Amounts:
+    """The most that the containers use at any one time."""
+    running: Amounts = {}
+    steps = []
+    for container in containers:
+        if container.role == "init":
+            steps.append(quantity.total((running, size(container))))
+        else:
+            quantity.add(running, size(container))
+    return quantity.largest((running, *steps))
+
+
+def parse_shape(spec: Json) -> Shape:
+    containers = [
+        (c.get("name"), c.get("restartPolicy") or "", c.get("resources"))
+        for c in fields.sections(spec, "initContainers")
+    ]
+    for c in fields.sections(spec, "containers"):
+        containers.append((c.get("name"), None, c.get("resources")))
+    return _parse_shape(
+        {"containers": containers, "resources": spec.get("resources"), "overhead": spec.get("overhead")}
+    )
+
+
+@fields.shared(8192)
+def _parse_shape(raw: Json) -> Shape:
+    containers = tuple(_container(*parts) for parts in raw["containers"])
+    resources = fields.section(raw, "resources")
+    requests, limits = (
+        {name: amount for name, amount in _read(resources, key).items() if quantity.is_compute(name)}
+        for key in ("requests", "limits")
+    )
+    if limits:
+        # The API server's default: what the containers request, else the limit.
+        used = peak(containers, lambda container: container.requests)
+        requests = limits | {name: used[name] for name in ("cpu", "memory") if name in used} | requests
+    return Shape(containers, requests, limits, _read(raw, "overhead"))
+
+
+def _container(name: object, restart_policy: object, resources: object) -> Container:
+    raw = {"name": name, "resources": resources}
+    sizes = fields.section(raw, "resources")
+    limits = _read(sizes, "limits")
+    return Container(
+        fields.text(raw, "name"),
+        "app" if restart_policy is None else "sidecar" if restart_policy == "Always" else "init",
+        limits | _read(sizes, "requests"),
+        limits,
+        tuple(fields.required(claim, "name") for claim in fields.sections(sizes, "claims")),
+    )
+
+
+def _read(raw: Json, key: str) -> Amounts:
+    """The API server rounds a pod's amounts up to thousandths."""
+    amounts = quantity.read_all(raw, key)
+    return {name: quantity.round_up(amount, quantity.MILLI) for name, amount in amounts.items()}
+
+
+def parse_granted(status: Json, containers: list[Json], infeasible: bool) -> Granted | None:
+    if not (containers or infeasible or "resources" in status):
+        return None
+    sizes = [(c.get("name"), c.get("allocatedResources"), c.get("resources")) for c in containers]
+    sizes.append(("", status.get("allocatedResources"), status.get("resources")))
+    return _parse_granted({"sizes": sizes, "infeasible": infeasible})
+
+
+@fields.shared(8192)
+def _parse_granted(raw: Json) -> Granted:
+    *containers, pod = (
+        dict(zip(("name", "allocatedResources", "resources"), parts, strict=True)) for parts in raw["sizes"]
+    )
+    return Granted(
+        {fields.text(c, "name"): amounts for c in containers if (amounts := _allocated(c))},
+        {fields.text(c, "name"): amounts for c in containers if (amounts := _actuated(c))},
+        _allocated(pod),
+        _actuated(pod),
+        pod["resources"] is not None,
+        raw["infeasible"],
+    )
+
+
+def _allocated(status: Json) -> Amounts:
+    return quantity.read_all(status, "allocatedResources")
+
+
+def _actuated(status: Json) -> Amounts:
+    return quantity.read_all(fields.section(status, "resources"), "requests")

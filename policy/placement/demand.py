@@ -1,0 +1,54 @@
+"""What a pod asks of any node."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from policy.accounting import charges, footprint
+from policy.model import classes
+from policy.model.claims import Claim
+from policy.model.classes import DeviceClass
+from policy.model.pods import EXTENDED, Pod
+from policy.model.shapes import Shape
+
+
+class ClaimUse(NamedTuple):
+    claim: Claim
+    aliases: tuple[str, ...]
+    rival: str
+    """Another consumer for which the claim is reserved."""
+
+
+class Demand(NamedTuple):
+    shape: Shape
+    claims: tuple[ClaimUse, ...]
+    backed: tuple[tuple[str, str], ...]
+    """Extended resources that DRA serves where a node does not, each with its DeviceClass."""
+
+    @property
+    def has_extended_claim(self) -> bool:
+        return any(EXTENDED in use.aliases for use in self.claims)
+
+    def likeness(self) -> Hashable | None:
+        """Equal for pods that cost the same on every node. None if an allocation sets this one apart."""
+        if any(use.claim.picks is not None for use in self.claims):
+            return None
+        by_name = sorted(range(len(self.claims)), key=lambda index: self.claims[index].claim.key)
+        return self.shape, self.backed, *by_name, *((use.aliases, use.claim.spec) for use in self.claims)
+
+
+def demand_of(pod: Pod, claims: Sequence[Claim], extended: Mapping[str, str], binding: bool = False) -> Demand:
+    """By the time of binding the pod is a consumer itself, so then any other one is a rival."""
+    uses = []
+    for claim in claims:
+        others = [consumer.name or consumer.uid for consumer in claim.consumers if not pod.is_consumer(consumer)]
+        contested = others and (binding or len(others) == len(claim.consumers))
+        uses.append(ClaimUse(claim, charges.aliases_of(pod, claim.key[1]), others[0] if contested else ""))
+    backed = tuple([(name, extended[name]) for name in sorted(footprint.total(pod.shape)) if name in extended])
+    return Demand(pod.shape, tuple(uses), backed)
+
+
+def extended_resources(device_classes: Iterable[DeviceClass]) -> dict[str, str]:
+    """The class behind each extended resource: the newest that names it, then the first by name."""
+    by_name = sorted(device_classes, key=lambda c: c.name, reverse=True)
+    named = {c.extended_resource: c.name for c in sorted(by_name, key=lambda c: c.created) if c.extended_resource}
+    return named | {classes.IMPLICIT_RESOURCE_PREFIX + c.name: c.name for c in by_name}

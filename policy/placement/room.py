@@ -1,0 +1,136 @@
+"""One node's account: what it has, who holds it, and which devices it reaches."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from policy.accounting.quota import DeviceCounts
+from policy.devices.search import Scene
+from policy.model import quantity
+from policy.model.claims import ClaimKey, Pick
+from policy.model.nodes import Node
+from policy.model.pods import Pod
+from policy.model.quantity import NANO, Amounts
+
+TOP_SCORE = 10
+_NO_POD_LIMIT = 2**31 * NANO
+
+
+class Scoring(NamedTuple):
+    most_allocated: bool = False
+    weights: tuple[tuple[str, int], ...] = (("cpu", 1), ("memory", 1))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scale:
+    """Score points per nano-unit of each resource. Nodes of one size share one."""
+
+    points: tuple[tuple[str, float], ...]
+
+
+@dataclass(slots=True)
+class Holding:
+    """One pod's share of one node."""
+
+    pod: Pod
+    node: str
+    total: Amounts
+    requested: Amounts
+    """What it would cost without its claims."""
+    state: Literal["bound", "binding", "held"]
+    devices: DeviceCounts = ()
+    picks: tuple[Pick, ...] = ()
+    """Only where the cache cannot show them: not yet seen, or not yet allocated."""
+
+
+@dataclass(slots=True, eq=False)
+class Room:
+    node: Node
+    reserve: Amounts
+    scoring: Scoring
+    scene: Scene = field(default=Scene(()))
+    kind: object = None
+    """Equal for rooms whose catalogs and extended resources are the same."""
+    stamp: int = 0
+    """Changes whenever the scene does. Zero on a room that is only imagined."""
+    holders: dict[str, Holding] = field(default_factory=dict)
+    used: Amounts = field(default_factory=dict)
+    requested: Amounts = field(default_factory=dict)
+    daemons: Amounts = field(default_factory=dict)
+    free: Amounts = field(default_factory=dict)
+    scale: Scale = Scale(())
+    spare: float = 0
+    """The LeastAllocated score before the next pod."""
+
+    def add(self, holding: Holding) -> None:
+        """Call `balance` before `free` or `spare` is next read."""
+        self.holders[holding.pod.uid] = holding
+        self._count(holding, 1)
+
+    def remove(self, uid: str) -> None:
+        """Call `balance` before `free` or `spare` is next read."""
+        self._count(self.holders.pop(uid), -1)
+
+    def _count(self, holding: Holding, sign: int) -> None:
+        quantity.add(self.used, holding.total, sign)
+        quantity.add(self.requested, holding.requested, sign)
+        if holding.pod.traits.daemon:
+            quantity.add(self.daemons, holding.total, sign)
+
+    def balance(self) -> None:
+        allocatable, used = self.node.allocatable, self.used
+        free = self.free = {name: amount - used.get(name, 0) for name, amount in allocatable.items()}
+        self.scale = _scale(tuple([(n, w, allocatable.get(n, 0)) for n, w in self.scoring.weights]))
+        self.spare = sum([max(free[name], 0) * points for name, points in self.scale.points])
+        free["pods"] = allocatable.get("pods", _NO_POD_LIMIT) - len(self.holders) * NANO
+        for name in self.reserve:
+            free[name] = free.get(name, 0) - self.kept(name)
+
+    def kept(self, resource: str) -> int:
+        """What is left of the reserve for DaemonSet pods."""
+        return max(self.reserve.get(resource, 0) - self.daemons.get(resource, 0), 0)
+
+    def claimed(self, resource: str) -> int:
+        return self.used.get(resource, 0) - self.requested.get(resource, 0)
+
+    def overcommitted(self) -> list[str]:
+        """Extended resources that the node does not list are served by DRA, and do not count."""
+        allocatable = self.node.allocatable
+        return sorted(
+            name
+            for name, amount in self.used.items()
+            if amount > allocatable.get(name, 0) and (allocatable.get(name) or quantity.is_compute(name))
+        )
+
+    def copy(self, plus: Iterable[Holding] = (), minus: Iterable[str] = (), daemon: bool = False) -> "Room":
+        """The same devices, with other pods. A DaemonSet pod may use the reserve."""
+        room = replace(self, holders=dict(self.holders))
+        room.used, room.requested, room.daemons = dict(self.used), dict(self.requested), dict(self.daemons)
+        if daemon:
+            room.reserve = {}
+        for uid in minus:
+            room.remove(uid)
+        for holding in plus:
+            room.add(holding)
+        room.balance()
+        return room
+
+    def vacated(self, leaving: list[Holding]) -> "Room":
+        """As it will be once these pods have gone, and the held ones have their devices."""
+        room = self.copy(minus=[holding.pod.uid for holding in leaving])
+        staying = room.holders.values()
+        released = {key for holding in leaving for key in holding.pod.claim_keys()}
+        if released:
+            released.difference_update(key for holding in staying for key in holding.pod.claim_keys())
+        promised = tuple(pick for holding in staying if holding.state == "held" for pick in holding.picks)
+        return room.without_claims(released, promised) if released or promised else room
+
+    def without_claims(self, released: set[ClaimKey], promised: tuple[Pick, ...] = ()) -> "Room":
+        return replace(self, scene=Scene(self.scene.shelves, self.scene.released | released, promised), stamp=0)
+
+
+@lru_cache(1024)
+def _scale(sizes: tuple[tuple[str, int, int], ...]) -> Scale:
+    weights = sum(weight for _, weight, size in sizes if size)
+    return Scale(tuple((name, TOP_SCORE * weight / weights / size) for name, weight, size in sizes if size))

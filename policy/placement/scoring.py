@@ -1,0 +1,37 @@
+"""Ranks nodes by what they would have left, requests and claims counted together."""
+
+from collections.abc import Sequence
+
+from policy.placement.room import TOP_SCORE, Room, Scale, Scoring
+from policy.placement.verdict import Bill, Verdict
+
+_MAX_SIZES = 512
+_ROUNDING = 1e-9
+"""Keeps a score of exactly 5 from being floored to 4."""
+
+
+def scores(rooms: Sequence[Room], verdicts: Sequence[Verdict], scoring: Scoring) -> list[int]:
+    """From 0 to 10, and 0 for a node that does not fit.
+
+    Where only some nodes offer Healthy devices, those gain a point and the others lose one.
+    """
+    base, sign = (TOP_SCORE + _ROUNDING, -1.0) if scoring.most_allocated else (_ROUNDING, 1.0)
+    points = [
+        0
+        if verdict.reason
+        else int(base + sign * (room.spare - (verdict.bill.points.get(room.scale) or _cost(verdict.bill, room.scale))))
+        for room, verdict in zip(rooms, verdicts, strict=True)
+    ]
+    if len({verdict.bill.healthy for verdict in set(verdicts) if not verdict.reason}) < 2:
+        return points
+    return [
+        min(score + 1, TOP_SCORE) if verdict.bill.healthy and not verdict.reason else max(score - 1, 0)
+        for score, verdict in zip(points, verdicts, strict=True)
+    ]
+
+
+def _cost(bill: Bill, scale: Scale) -> float:
+    cost = sum([bill.total.get(resource, 0) * points for resource, points in scale.points])
+    if len(bill.points) < _MAX_SIZES:
+        bill.points[scale] = cost
+    return cost

@@ -1,0 +1,103 @@
+"""The answer about one pod and one node."""
+
+import re
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from policy.accounting.quota import Allowance, DeviceCounts
+from policy.devices.search import Given
+from policy.model import quantity
+from policy.model.entries import Entry
+from policy.model.quantity import NANO, Amounts
+from policy.placement.room import Room, Scale
+
+
+class Reason(StrEnum):
+    INSUFFICIENT = "Insufficient"
+    SHARED_CLAIM = "SharedClaim"
+    POD_LEVEL_EXCEEDED = "PodLevelExceeded"
+    INVALID_MAPPING = "InvalidMapping"
+    DEVICE_TAINTED = "DeviceTainted"
+    DEVICE_UNHEALTHY = "DeviceUnhealthy"
+    NO_DEVICES = "NoDevices"
+    QUOTA_EXCEEDED = "QuotaExceeded"
+
+
+# The scheduler groups nodes by message and requeues the pod whenever the text changes,
+# so a summary never holds an amount, a node or a device.
+_SUMMARIES = {
+    Reason.SHARED_CLAIM: "a claim that maps to node resources is reserved for another pod",
+    Reason.POD_LEVEL_EXCEEDED: "containers and claims exceed the pod-level resources",
+    Reason.INVALID_MAPPING: "the node resources of a claimed device cannot be worked out",
+    Reason.DEVICE_TAINTED: "a claimed device has a taint that the claim does not tolerate",
+    Reason.DEVICE_UNHEALTHY: "a claimed device is unhealthy",
+    Reason.NO_DEVICES: "the claims cannot be allocated here",
+}
+UNKNOWN_NODE = "Node not yet in the ledger, counting claims"
+OUR_SUMMARY = re.compile("|".join((", counting claims", *(f"{reason}: " for reason in _SUMMARIES))))
+"""Finds a summary in the scheduler's account of why a pod is pending."""
+
+
+@dataclass(slots=True, eq=False)
+class Bill:
+    """What the pod costs if it gets these devices."""
+
+    total: Amounts
+    requested: Amounts
+    needs: tuple[tuple[str, int], ...]
+    """What must be free: the total and a pod slot, less the extended resources that DRA serves."""
+    entries: tuple[Entry, ...] = ()
+    given: tuple[Given, ...] = ()
+    devices: DeviceCounts = ()
+    healthy: bool = False
+    doubt: str = ""
+    points: dict[Scale, float] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Verdict:
+    bill: Bill
+    reason: Reason | None = None
+    summary: str = ""
+    """The same on every node and call."""
+    detail: str = ""
+    resource: str = ""
+    resolvable: bool = False
+    """Evicting pods from the node could help."""
+    _shortages: dict[tuple[str, bool], "Verdict"] = field(default_factory=dict)
+
+    def short_of(self, resource: str, resolvable: bool) -> "Verdict":
+        key = (resource, resolvable)
+        if key not in self._shortages:
+            summary = f"Insufficient {resource}, counting claims"
+            self._shortages[key] = Verdict(self.bill, Reason.INSUFFICIENT, summary, "", resource, resolvable)
+        return self._shortages[key]
+
+    def over(self, line: Allowance) -> "Verdict":
+        need = line.need(self.bill.total, self.bill.devices)
+        needed, used, hard = (quantity.spell(line.resource, amount) for amount in (need, line.used, line.hard))
+        subject = f"{line.key} of quota {line.quota}"
+        summary = f"QuotaExceeded: {subject}, counting claims"
+        detail = f"{subject}: needs {needed}, {used} of {hard} used"
+        return Verdict(self.bill, Reason.QUOTA_EXCEEDED, summary, detail, line.resource)
+
+    def describe(self, room: Room) -> str:
+        """The cause, with its amounts and names."""
+        if self.reason is not Reason.INSUFFICIENT:
+            return f"{self.reason}: {self.detail}" if self.reason else ""
+        name = self.resource
+        total = self.bill.total.get(name, NANO)
+        requested = min(self.bill.requested.get(name, 0), total)
+        amounts = (total, requested, total - requested, max(room.free.get(name, 0), 0), room.kept(name))
+        need, spec, claimed, free, kept = (quantity.spell(name, amount) for amount in amounts)
+        split = "" if name == "pods" else f" ({spec} requested + {claimed} claimed)"
+        reserve = f" ({kept} more kept for DaemonSets)" if room.kept(name) else ""
+        return f"Insufficient {name}: needs {need}{split}, {free} free{reserve}"
+
+
+Quote = tuple[Verdict, ...]
+"""A verdict for each pick that the allocator may make, before room and quota are considered."""
+
+
+def refuse(bill: Bill, reason: Reason, detail: str) -> Verdict:
+    return Verdict(bill, reason, f"{reason}: {_SUMMARIES[reason]}", detail)

@@ -1,0 +1,148 @@
+"""Chooses whom to evict so that a pod fits."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from policy.devices.stock import Expired
+from policy.model import matching, quantity
+from policy.model.limits import Budget
+from policy.model.pods import Pod
+from policy.model.quantity import Amounts
+from policy.placement.judge import Judge, never
+from policy.placement.room import Holding, Room
+from policy.placement.verdict import Bill, Verdict
+
+_MAX_ROUNDS = 3
+_PRIORITY_OFFSET = 2**31
+"""Makes every priority positive, so that a further victim always makes a sum worse."""
+
+
+class Plan(NamedTuple):
+    node: str
+    victims: tuple[Pod, ...]
+    leaving: tuple[Pod, ...]
+    """Pods that are on their way out already."""
+    bill: Bill
+
+    def rank(self) -> tuple[int, int, int]:
+        """The scheduler's order: the lowest top priority, then the lowest sum, then the fewest."""
+        priorities = [victim.traits.priority + _PRIORITY_OFFSET for victim in self.victims]
+        return max(priorities, default=-1), sum(priorities), len(priorities)
+
+
+@dataclass(frozen=True, slots=True)
+class Planner:
+    pod: Pod
+    judge: Judge
+    budgets: Collection[Budget]
+    doomed: Collection[str] = ()
+    """UIDs of pods that have been, or are about to be, evicted, although the cache may not show it."""
+    may_evict: bool = True
+
+    def plan(self, room: Room, expired: Expired = never) -> Plan | None:
+        """None unless the pod will fit afterwards and the budgets allow every eviction."""
+        leaving = self.leaving(room)
+        base = room.vacated(leaving)
+        verdict = self.judge.verdict(base, expired)
+        going = tuple(holding.pod for holding in leaving)
+        if verdict.reason is None:
+            return Plan(room.node.name, (), going, verdict.bill)
+        candidates = [holding for holding in base.holders.values() if self._evictable(holding, room)]
+        needs: Amounts = {}
+        after = base
+        for _ in range(_MAX_ROUNDS):  # The victims' devices come free, which can change the pick and its cost.
+            if not _curable(verdict):
+                return None
+            options = self.judge.quotes([after], expired)[0]
+            needs = quantity.largest((needs, *(dict(o.bill.needs) for o in options if o.reason is None)))
+            victims = self._choose(candidates, {n: a - base.free.get(n, 0) for n, a in needs.items()})
+            if victims is None:
+                return None
+            after = base.vacated(victims)
+            verdict = self.judge.verdict(after, expired)
+            if verdict.reason is None:
+                return Plan(room.node.name, tuple(victim.pod for victim in victims), going, verdict.bill)
+        return None
+
+    def leaving(self, room: Room) -> list[Holding]:
+        """Those on their way out whose room this pod may count on."""
+        return [
+            holding
+            for uid, holding in room.holders.items()
+            if uid in self.doomed
+            or (holding.pod.terminating and holding.pod.traits.priority < self.pod.traits.priority)
+        ]
+
+    def _evictable(self, holding: Holding, room: Room) -> bool:
+        """Another scheduler would put its pod straight back, and a mirror pod cannot be evicted."""
+        traits = holding.pod.traits
+        companions = self.pod.pending.constraints.companions if self.pod.pending else ()
+        return (
+            self.may_evict
+            and self.pod.traits.preempts
+            and holding.state == "bound"
+            and traits.priority < self.pod.traits.priority
+            and traits.scheduler == self.pod.traits.scheduler
+            and not traits.mirror
+            and not (traits.daemon and room.reserve)
+            and not any(matching.selects(selector, traits.labels) for selector in companions)
+        )
+
+    def _choose(self, candidates: list[Holding], shortfall: Amounts) -> list[Holding] | None:
+        short = {name: amount for name, amount in shortfall.items() if amount > 0}
+        if not all(map(quantity.is_compute, short)):
+            return None
+
+        def size(holding: Holding) -> float:
+            return sum(min(holding.total.get(name, 0) / amount, 1) for name, amount in short.items())
+
+        # Spared first: the higher priority, then the smaller (so that fewer go), then the older.
+        ranked = sorted(filter(size, candidates), key=lambda h: (-h.pod.traits.priority, size(h), h.pod.created))
+        victims = _spare_most(ranked, short)
+        if victims and len(self._within_budgets(victims)) < len(victims):
+            return _spare_most(self._within_budgets(ranked[::-1])[::-1], short)
+        return victims
+
+    def _within_budgets(self, holdings: Iterable[Holding]) -> list[Holding]:
+        """Those that the Eviction API would let go, if asked in this order."""
+        spent: Counter[Budget] = Counter()
+        allowed = []
+        for holding in holdings:
+            pod = holding.pod
+            budgets = [] if pod.phase == "Pending" else [b for b in self.budgets if _guards(b, pod)]
+            if len(budgets) > 1:
+                continue
+            if budgets and (pod.ready or not budgets[0].frees_unready):
+                if spent[budgets[0]] >= budgets[0].allowed:
+                    continue
+                spent[budgets[0]] += 1
+            allowed.append(holding)
+        return allowed
+
+
+def _curable(verdict: Verdict) -> bool:
+    return verdict.resolvable and quantity.is_compute(verdict.resource)
+
+
+def _guards(budget: Budget, pod: Pod) -> bool:
+    return (
+        budget.namespace == pod.namespace
+        and budget.selector is not None
+        and matching.selects(budget.selector, pod.traits.labels)
+    )
+
+
+def _spare_most(ranked: list[Holding], short: Amounts) -> list[Holding] | None:
+    """Takes them all, then puts back, in order, each one that can stay."""
+    slack = {name: sum(h.total.get(name, 0) for h in ranked) - amount for name, amount in short.items()}
+    if min(slack.values(), default=0) < 0:
+        return None
+    victims = []
+    for holding in ranked:
+        if all(holding.total.get(name, 0) <= amount for name, amount in slack.items()):
+            slack = {name: amount - holding.total.get(name, 0) for name, amount in slack.items()}
+        else:
+            victims.append(holding)
+    return victims
