@@ -1,0 +1,1 @@
+"""Acts: serves the scheduler, follows the API server and writes to it."""

@@ -1,0 +1,37 @@
+"""Room promised to pods that we have nominated or preempted for."""
+
+from collections.abc import Iterable
+
+from extender.cache.cluster import Cluster
+from policy.model.pods import Pod
+from policy.placement.room import Holding
+
+
+class Holds:
+    """A hold counts against pods of its own priority or lower, until its pod has a holding of its own."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._by_pod: dict[str, dict[str, Holding]] = {}
+
+    def of(self, uid: str) -> dict[str, Holding]:
+        return self._by_pod.get(uid, {})
+
+    def set(self, uid: str, holds: Iterable[Holding]) -> None:
+        before = self._by_pod.pop(uid, {})
+        after = {hold.node: hold for hold in holds}
+        if after:
+            self._by_pod[uid] = after
+        for node in before.keys() - after.keys():
+            self._cluster.grown.add(node)
+            if self._cluster.quotas.limit(namespace := before[node].pod.namespace):
+                self._cluster.eased.add(namespace)
+
+    def against(self, pod: Pod) -> list[Holding]:
+        return [
+            hold
+            for uid, holds in self._by_pod.items()
+            if uid != pod.uid and uid not in self._cluster.ledger.holdings
+            for hold in holds.values()
+            if hold.pod.traits.priority >= pod.traits.priority
+        ]

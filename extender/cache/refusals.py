@@ -1,0 +1,87 @@
+"""Binds that we refused, so that filter does not send the pod back for the same answer."""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from extender.cache.cluster import Cluster
+from policy.model.claims import Claim
+from policy.model.pods import Pod
+from policy.placement.room import Room
+from policy.placement.verdict import Quote, Reason, Verdict
+
+MAX_PODS = 10_000
+MAX_PER_POD = 256
+FREE_RETRIES = 3
+
+
+class _Refusal(NamedTuple):
+    node: str
+    quote: Quote
+    devices: Hashable
+    resource: str
+    free: int
+
+
+@dataclass(slots=True)
+class _History:
+    refusals: deque[_Refusal] = field(default_factory=lambda: deque(maxlen=MAX_PER_POD))
+    retries: int = 0
+
+
+class Refusals:
+    """A refusal stands while the node's devices are as the allocator found them, and its room has not grown."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._by_pod: LRUCache[str, _History] = LRUCache(MAX_PODS)
+
+    def record(self, pod: Pod, claims: Sequence[Claim], room: Room, quote: Quote, verdict: Verdict) -> None:
+        if not claims or verdict.reason is Reason.SHARED_CLAIM:  # Filter sees these for itself.
+            return
+        history = self._by_pod.setdefault(pod.uid, _History())
+        if verdict.reason in (Reason.DEVICE_UNHEALTHY, Reason.NO_DEVICES) and history.retries < FREE_RETRIES:
+            history.retries += 1  # We withhold the device, so the next pick will differ though nothing else does.
+            return
+        # Allocations made after this pod's had no say in its pick.
+        devices = self._devices(pod, room, before=max(claim.version for claim in claims))
+        resource = verdict.resource if verdict.reason is Reason.INSUFFICIENT else ""
+        free = self._cluster.ledger.rooms[room.node.name].free.get(resource, 0)
+        history.refusals.append(_Refusal(room.node.name, quote, (self._cluster.epoch, devices), resource, free))
+
+    def known(self, pod: Pod) -> dict[str, Quote]:
+        history = self._by_pod.get(pod.uid)
+        if not history:
+            return {}
+        rooms = self._cluster.ledger.rooms
+        return {
+            refusal.node: refusal.quote
+            for refusal in history.refusals
+            if (room := rooms.get(refusal.node))
+            and room.free.get(refusal.resource, 0) <= refusal.free
+            and (self._cluster.epoch, self._devices(pod, room)) == refusal.devices
+        }
+
+    def forget(self, uid: str) -> None:
+        self._by_pod.pop(uid, None)
+
+    def _devices(self, pod: Pod, room: Room, before: float = float("inf")) -> Hashable:
+        own, claims = pod.claim_keys(), self._cluster.claims.items
+        return tuple(
+            (
+                catalog,
+                pool.sound,
+                frozenset((n, i.taints, i.withheld) for n, i in pool.overlay.items() if i.taints or i.withheld),
+                frozenset(pool.faulty()),
+                frozenset(
+                    (name, use.claim)
+                    for name, uses in pool.uses.items()
+                    for use in uses
+                    if use.placeholder or (use.claim not in own and claims[use.claim].version < before)
+                ),
+            )
+            for pool, _, catalog, _ in room.scene.shelves
+        )

@@ -1,0 +1,93 @@
+"""Passes on what pods, claims and quarantine objects say about the health of devices."""
+
+from collections.abc import Collection, Mapping
+
+from extender.cache.inventory import Inventory
+from extender.cache.store import Agenda, link
+from policy.devices import health, quarantine
+from policy.devices.health import Finding
+from policy.devices.stock import Pool
+from policy.model.claims import Claim, ClaimKey
+from policy.model.pods import EXTENDED, HealthReport, Pod
+from policy.model.quarantines import Quarantine, Record
+from policy.model.slices import DeviceId, PoolId
+
+
+class Reports:
+    def __init__(self, inventory: Inventory, claims: Mapping[ClaimKey, Claim], homes: Collection[str]) -> None:
+        """Only placeholders in the `homes` namespaces are ours."""
+        self.quarantines: dict[PoolId, set[Quarantine]] = {}
+        self.ambiguous: dict[str, list[str]] = {}
+        """By pod UID, the Unhealthy reports that could mean several devices, and so condemn none."""
+        self.unwell: Agenda[PoolId] = Agenda()
+        self.sighted: dict[DeviceId, Record] = {}
+        """Quarantines that are due. They are noted at once, as a report can vanish with its pod."""
+        self.lapsed: set[DeviceId] = set()
+        """Devices whose placeholder the scheduler has forgotten, because another claim released them."""
+        self._inventory, self._claims, self._homes = inventory, claims, homes
+
+    def owned(self, found: Quarantine | None) -> Quarantine | None:
+        return found if found and (not found.namespace or found.namespace in self._homes) else None
+
+    def quarantines_of(self, device: DeviceId) -> list[Quarantine]:
+        return [q for q in self.quarantines.get(device.pool, ()) if q.record.device == device]
+
+    def pool_changed(self, pool: Pool) -> None:
+        faulty = pool.faulty()
+        if faulty or pool.id in self.quarantines:
+            self.unwell.add(pool.id)
+        for device in {DeviceId(pool.id, name) for name in faulty} | {d for d in self.sighted if d.pool == pool.id}:
+            item = self._inventory.find(device)
+            if any(not q.record.ended for q in self.quarantines_of(device)):
+                self.sighted.pop(device, None)
+            elif record := quarantine.review(self.sighted.get(device), device, item):
+                self.sighted[device] = record
+            else:
+                self.sighted.pop(device, None)
+
+    def quarantine_changed(self, old: Quarantine | None, new: Quarantine | None) -> None:
+        old, new = self.owned(old), self.owned(new)
+        for owned, present in ((old, False), (new, True)):
+            if owned:
+                link(self.quarantines, owned.record.device.pool, owned, present)
+        if changed := new or old:
+            device = changed.record.device
+            self._inventory.hear((changed.namespace, device), ((device, new.record),) if new else ())
+            self.unwell.add(device.pool)
+
+    def claim_changed(self, key: ClaimKey, old: Claim | None, new: Claim | None) -> None:
+        self.quarantine_changed(old.quarantine if old else None, new.quarantine if new else None)
+        held = {pick.device for pick in new.picks or ()} if new else set()
+        statuses = [s for s in new.statuses if s.conditions and s.device in held] if new else []
+        self._inventory.hear(key, tuple([(status.device, status.conditions) for status in statuses]))
+        if old and not self.owned(old.quarantine):
+            for pick in old.picks or ():
+                if pick.exclusive and not pick.admin and pick.device not in held and self.quarantines_of(pick.device):
+                    self.lapsed.add(pick.device)
+                    self.unwell.add(pick.device.pool)
+
+    def pod_changed(self, uid: str, pod: Pod | None) -> None:
+        findings: list[tuple[DeviceId, Finding]] = []
+        ambiguous = []
+        for report in pod.reports if pod else ():
+            devices = self._devices(pod, report) if pod else []
+            if len(devices) == 1:
+                findings.append((devices[0], health.from_report(report, str(pod))))
+            elif devices and report.health == health.UNHEALTHY:
+                names = ", ".join(map(str, devices))
+                ambiguous.append(f"pod {pod} reports {report.resource_id} Unhealthy, which could be any of {names}")
+        self._inventory.hear(uid, tuple(findings))
+        if ambiguous:
+            self.ambiguous[uid] = ambiguous
+        else:
+            self.ambiguous.pop(uid, None)
+
+    def _devices(self, pod: Pod, report: HealthReport) -> list[DeviceId]:
+        names = {ref.name if ref.alias == EXTENDED else ref.alias: ref.name for ref in pod.claims}
+        claim = self._claims.get((pod.namespace, names.get(report.alias, "")))
+        if not claim:
+            return []
+        # A finished pod's status is frozen, and its claim may since have been given other devices.
+        if pod.finished and not (report.health == health.UNHEALTHY and any(map(pod.is_consumer, claim.consumers))):
+            return []
+        return health.reported_devices(report, claim)

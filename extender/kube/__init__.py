@@ -1,0 +1,1 @@
+"""API access: the only code that imports the Kubernetes client."""

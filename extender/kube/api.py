@@ -1,0 +1,183 @@
+"""Raw JSON calls to the API server."""
+
+import asyncio
+import ssl
+import time
+import urllib.request
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import aiohttp
+import orjson
+from kubernetes.aio.client.rest import RESTClientObject
+
+from extender.kube import credentials
+from extender.kube.credentials import Credentials, CredentialsError
+from extender.kube.errors import ApiError
+from policy.model.fields import Json
+from policy.model.kinds import Kind
+
+JSON = "application/json"
+MERGE = "application/merge-patch+json"
+STRATEGIC = "application/strategic-merge-patch+json"
+CALL_SECONDS = 10.0
+REFRESH_SECONDS = 30
+_RELOAD_GAP_SECONDS = 1
+
+Query = dict[str, str | int]
+
+
+def path(kind: Kind, namespace: str = "", name: str = "", subresource: str = "") -> str:
+    parts = ["apis", kind.group] if kind.group else ["api"]
+    parts += [kind.version, *(["namespaces", namespace] if namespace else []), kind.plural, name, subresource]
+    if {".", ".."} & {namespace, name}:
+        raise ApiError(404, f"no {kind.name} can be called {namespace}/{name}")
+    return "".join(f"/{quote(part, safe='')}" for part in parts if part)
+
+
+class Api:
+    """Every failure is an `ApiError`. Nothing is retried, except once after reloading refused credentials."""
+
+    def __init__(self, found: Credentials) -> None:
+        self._credentials = found
+        self._configuration: Any = found.configuration
+        self._configuration.connection_pool_maxsize = 0  # Slow binds must not starve the others.
+        # With trust_env, aiohttp looks for proxies in a thread on every call.
+        self._configuration.client_session_kwargs = {"trust_env": bool(urllib.request.getproxies())}
+        self._client = RESTClientObject(self._configuration)
+        self._reloading = asyncio.Lock()
+        self._reloaded = 0.0
+
+    @property
+    def namespace(self) -> str:
+        return self._credentials.namespace
+
+    async def get(self, where: str, query: Query | None = None) -> Json:
+        return await self.call("GET", where, query=query)
+
+    async def find(self, where: str) -> Json | None:
+        try:
+            return await self.get(where)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def post(self, where: str, body: Json) -> Json:
+        return await self.call("POST", where, body)
+
+    async def patch(self, where: str, body: Json, content_type: str = MERGE) -> Json:
+        return await self.call("PATCH", where, body, content_type=content_type)
+
+    async def call(
+        self,
+        method: str,
+        where: str,
+        body: Json | None = None,
+        query: Query | None = None,
+        content_type: str = JSON,
+        seconds: float = CALL_SECONDS,
+    ) -> Json:
+        return decode(await self.fetch(method, where, body, query, content_type, seconds))
+
+    async def fetch(
+        self,
+        method: str,
+        where: str,
+        body: Json | None,
+        query: Query | None,
+        content_type: str,
+        seconds: float,
+    ) -> bytes:
+        with self._translated():
+            async with await self._send(method, where, body, query, content_type, seconds) as response:
+                return await response.read()
+
+    @asynccontextmanager
+    async def lines(self, where: str, query: Query, seconds: float) -> AsyncIterator[AsyncIterator[bytes]]:
+        with self._translated():
+            async with await self._send("GET", where, None, query, JSON, seconds) as response:
+                yield aiter(response.content)
+
+    async def keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(REFRESH_SECONDS)
+            with suppress(CredentialsError, OSError):  # Caught in mid-rotation: the old ones still work.
+                await self._credentials.refresh()
+                self._load_certificate()
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _send(
+        self,
+        method: str,
+        where: str,
+        body: Json | None,
+        query: Query | None,
+        content_type: str,
+        seconds: float,
+    ) -> aiohttp.ClientResponse:
+        url = f"{self._configuration.host}{where}{'?' + urlencode(query) if query else ''}"
+        timeout = aiohttp.ClientTimeout(total=seconds, ceil_threshold=3600)
+        for retry in (False, True):
+            headers = {"Content-Type": content_type, "Accept": JSON, "User-Agent": "dra-extender"}
+            if token := self._configuration.api_key.get("BearerToken"):
+                headers["Authorization"] = token.strip()
+            answer = await self._client.request(method, url, headers, body, _request_timeout=timeout)
+            response: aiohttp.ClientResponse = answer.response
+            if response.status < 300:
+                break
+            error = ApiError.from_answer(response.status, await response.read(), response.headers.get("Retry-After"))
+            if retry or response.status != 401:
+                raise error
+            await self._reload()
+        return response
+
+    async def _reload(self) -> None:
+        async with self._reloading:
+            if time.monotonic() - self._reloaded > _RELOAD_GAP_SECONDS:
+                with suppress(CredentialsError, OSError):
+                    await self._credentials.load()
+                    self._load_certificate()
+                self._reloaded = time.monotonic()
+
+    def _load_certificate(self) -> None:
+        if self._configuration.cert_file:
+            self._client.ssl_context.load_cert_chain(self._configuration.cert_file, self._configuration.key_file)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        host = self._configuration.host
+        try:
+            yield
+        except (aiohttp.ClientConnectorError, aiohttp.InvalidURL) as error:
+            raise ApiError(0, f"cannot reach the API server at {host}: {error}", sent=False) from None
+        except TimeoutError:
+            raise ApiError(0, f"the API server at {host} did not answer in time") from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            # Not the error's own text, which can list the request's headers.
+            raise ApiError(0, f"lost the connection to the API server at {host} ({type(error).__name__})") from None
+
+
+def decode(content: bytes) -> Json:
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(document := orjson.loads(content), dict):
+            return document
+    raise ApiError(0, "the API server's answer is not a JSON object")
+
+
+@asynccontextmanager
+async def connect(kubeconfig: str | None) -> AsyncIterator[Api]:
+    try:
+        api = Api(await credentials.find(kubeconfig))
+    except CredentialsError as error:
+        raise ApiError(0, str(error), sent=False) from None
+    except (ssl.SSLError, OSError) as error:
+        raise ApiError(0, f"cannot load the kubeconfig's certificates: {error}", sent=False) from None
+    try:
+        yield api
+    finally:
+        await api.close()

@@ -1,0 +1,69 @@
+"""Finds the API server and our credentials, and keeps them fresh."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from kubernetes.aio import config
+from kubernetes.aio.client.configuration import Configuration
+from kubernetes.aio.config.kube_config import KubeConfigLoader
+
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+# The loader logs an exec plugin's output when the plugin fails, and that may hold a token.
+logging.getLogger("kubernetes.aio.config").setLevel(logging.CRITICAL)
+
+
+class CredentialsError(Exception):
+    pass
+
+
+@dataclass
+class Credentials:
+    kubeconfig: str | None
+    """None inside a pod."""
+    configuration: Configuration
+    namespace: str = "default"
+    _loader: KubeConfigLoader | None = None
+
+    async def load(self) -> None:
+        """Reads everything afresh, and runs an exec plugin even if its last token has not expired."""
+        if self.kubeconfig is None:
+            try:
+                config.load_incluster_config(self.configuration, try_refresh_token=False)
+                self.namespace = _OWN_NAMESPACE.read_text().strip()
+            except (config.ConfigException, OSError) as error:
+                raise CredentialsError(f"cannot use the pod's service account: {error}") from None
+            return
+        try:
+            self._loader = loader = await config.load_kube_config(
+                self.kubeconfig, client_configuration=self.configuration, persist_config=False
+            )
+            self.namespace = loader.current_context["context"].get("namespace") or "default"
+        except Exception as error:  # The loader checks little, so bad content can raise anything.
+            # A YAML error quotes the line at fault, which may hold a token.
+            known = isinstance(error, config.ConfigException | OSError)
+            cause = str(error) if known else "it is not a valid kubeconfig"
+            raise CredentialsError(f"cannot use kubeconfig {self.kubeconfig}: {cause}") from None
+
+    async def refresh(self) -> None:
+        """Reads token files again, and runs an exec plugin whose token is about to expire."""
+        if not self._loader:
+            return await self.load()
+        try:
+            await self._loader.load_and_set(self.configuration)
+        except Exception:
+            await self.load()
+
+
+async def find(kubeconfig: str | None) -> Credentials:
+    """The given file, else $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
+    path = kubeconfig or os.environ.get("KUBECONFIG")
+    if not path and "KUBERNETES_SERVICE_HOST" not in os.environ:
+        path = str(Path.home() / ".kube" / "config")
+    if path and not any(Path(part).expanduser().is_file() for part in path.split(os.pathsep)):
+        raise CredentialsError(f"there is no kubeconfig at {path}")
+    credentials = Credentials(path or None, Configuration())
+    await credentials.load()
+    return credentials

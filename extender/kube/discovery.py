@@ -1,0 +1,101 @@
+"""What this API server is, and what it lets us do."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from extender.kube import api as calls
+from extender.kube.api import Api
+from extender.kube.errors import ApiError
+from policy.model import fields, kinds
+from policy.model.fields import Malformed
+from policy.model.kinds import Kind
+
+T = TypeVar("T")
+
+_REFRESH_SECONDS = 20
+_START_ATTEMPTS = 10
+
+
+class Server(NamedTuple):
+    minor: int
+    taint_rules: Kind | None
+
+    def path(self, kind: Kind) -> str | None:
+        served = self.taint_rules if kind.name == kinds.TAINT_RULE.name else kind
+        return calls.path(served) if served else None
+
+
+class Permission(NamedTuple):
+    verb: str
+    group: str
+    resource: str
+    namespace: str = ""
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.verb} {self.resource}" + (f" in {self.namespace}" if self.namespace else "")
+
+
+async def discover(api: Api) -> Server:
+    version = await api.get("/version")
+    minor = re.match(r"[0-9]+", fields.text(version, "emulationMinor") or fields.text(version, "minor"))
+    group = await api.find(f"/apis/{kinds.RESOURCE_GROUP}") or {}
+    served = [fields.text(item, "version") for item in fields.sections(group, "versions")]
+    if not minor or "v1" not in served:
+        raise ApiError(404, f"the API server does not serve {kinds.RESOURCE_GROUP}/v1: it needs to be 1.34 or later")
+    for name in served:  # Listed from the most stable down.
+        resources = fields.sections(await api.find(f"/apis/{kinds.RESOURCE_GROUP}/{name}") or {}, "resources")
+        if any(resource.get("name") == kinds.TAINT_RULE.plural for resource in resources):
+            return Server(int(minor[0]), kinds.TAINT_RULE._replace(version=name))
+    return Server(int(minor[0]), None)
+
+
+class Discovery:
+    """Asks again from time to time, as an upgrade changes the answer under a running process."""
+
+    server: Server
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+
+    async def first(self) -> Server:
+        self.server = await patiently(lambda: discover(self._api))
+        return self.server
+
+    async def follow(self, changed: Callable[[Server], None]) -> None:
+        while True:
+            await asyncio.sleep(_REFRESH_SECONDS)
+            with suppress(ApiError, Malformed):
+                self.server = await discover(self._api)
+                changed(self.server)
+
+    def path(self, kind: Kind) -> str | None:
+        return self.server.path(kind)
+
+
+async def patiently(call: Callable[[], Awaitable[T]]) -> T:
+    """A server that is there but overloaded gets a few more chances."""
+    for _ in range(_START_ATTEMPTS - 1):
+        try:
+            return await call()
+        except ApiError as error:
+            if error.status != 429 and error.status < 500:
+                raise
+            await asyncio.sleep(min(error.retry_after or 1, _REFRESH_SECONDS))
+    return await call()
+
+
+async def denied(api: Api, permissions: Iterable[Permission]) -> list[Permission]:
+    async def allowed(permission: Permission) -> bool:
+        resource, _, subresource = permission.resource.partition("/")
+        attributes = permission._asdict() | {"resource": resource, "subresource": subresource}
+        where = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        review = await api.post(where, {"spec": {"resourceAttributes": attributes}})
+        return fields.flag(fields.section(review, "status"), "allowed")
+
+    wanted = list(permissions)
+    answers = await asyncio.gather(*map(allowed, wanted))
+    return [permission for permission, answer in zip(wanted, answers, strict=True) if not answer]

@@ -1,0 +1,77 @@
+"""Follows the scheduler's Lease. We never write it."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+from policy.model import fields
+from policy.model.fields import Json
+from policy.model.kinds import Kind
+
+
+class Lease(NamedTuple):
+    holder: str
+    transitions: int
+    seconds: int
+    renewed: str
+
+
+def _parse(raw: Json) -> Lease:
+    spec = fields.section(raw, "spec")
+    return Lease(
+        fields.text(spec, "holderIdentity"),
+        fields.integer(spec, "leaseTransitions"),
+        fields.integer(spec, "leaseDurationSeconds"),
+        fields.text(spec, "renewTime"),
+    )
+
+
+LEASE = Kind("Lease", "coordination.k8s.io", "leases", lambda metadata: fields.text(metadata, "name"), _parse)
+
+
+class Tenure:
+    """The sink of an informer on one Lease."""
+
+    def __init__(self, name: str, identity: str) -> None:
+        self.changed = asyncio.Event()
+        self._name, self._identity = name, identity
+        self._lease: Lease | None = None
+        self._seen = 0.0
+        self._terms = 0
+
+    @property
+    def term(self) -> int | None:
+        """Which unbroken spell of leadership this is, or None.
+
+        A Lease that we have not seen renewed in time may have passed on without our hearing of it.
+        """
+        lease = self._lease
+        if not lease or not self._is_ours(lease) or 0 < lease.seconds < time.monotonic() - self._seen:
+            return None
+        return self._terms
+
+    @property
+    def held_by_another(self) -> bool:
+        return bool(self._lease and self._lease.holder and not self._is_ours(self._lease))
+
+    def _is_ours(self, lease: Lease) -> bool:
+        return lease.holder.rpartition("_")[0] == self._identity
+
+    def put(self, key: str, new: Lease) -> None:
+        old = self._lease
+        if new != old:
+            if self.term is None or not old or (old.holder, old.transitions) != (new.holder, new.transitions):
+                self._terms += 1
+            self._lease, self._seen = new, time.monotonic()
+            self.changed.set()
+
+    def drop(self, key: str) -> None:
+        self._lease = None
+        self.changed.set()
+
+    def known(self) -> Collection[str]:
+        return [self._name] if self._lease else []
+
+    def advance(self, version: int) -> None:
+        """Only the Lease's content matters."""

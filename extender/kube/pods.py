@@ -1,0 +1,64 @@
+"""Reads and writes pods. Every write names the UID, so none can land on a namesake."""
+
+from extender.kube import api as calls
+from extender.kube.api import Api
+from policy.model import entries, fields, kinds, pods
+from policy.model.fields import Json
+from policy.model.pods import Pod
+
+BINDING_SECONDS = 3
+"""The server abandons a Binding after this long, so after this long a read is the last word on it."""
+
+
+def path(pod: Pod, subresource: str = "") -> str:
+    return calls.path(kinds.POD, pod.namespace, pod.name, subresource)
+
+
+async def read(api: Api, namespace: str, name: str, uid: str) -> Pod | None:
+    raw = await api.find(calls.path(kinds.POD, namespace, name))
+    pod = pods.parse_pod(raw) if raw else None
+    return pod if pod and pod.uid == uid else None
+
+
+async def bind(api: Api, namespace: str, name: str, uid: str, node: str, annotation: str | None = None) -> None:
+    metadata: Json = {"name": name, "namespace": namespace, "uid": uid}
+    if annotation is not None:
+        metadata["annotations"] = {entries.ANNOTATION: annotation}
+    binding = {
+        "apiVersion": "v1",
+        "kind": "Binding",
+        "metadata": metadata,
+        "target": {"kind": "Node", "name": node},
+    }
+    where = calls.path(kinds.POD, namespace, name, "binding")
+    await api.call("POST", where, binding, {"timeout": f"{BINDING_SECONDS}s"}, seconds=BINDING_SECONDS + 1)
+
+
+async def annotate(api: Api, pod: Pod, annotation: str) -> None:
+    await api.patch(path(pod), {"metadata": {"uid": pod.uid, "annotations": {entries.ANNOTATION: annotation}}})
+
+
+async def nominate(api: Api, pod: Pod, node: str | None, version: int) -> int:
+    """Fails with 409 if the pod has changed since `version`. Returns its new version."""
+    patch = {"metadata": {"resourceVersion": str(version)}, "status": {"nominatedNodeName": node}}
+    return _version(await api.patch(path(pod, "status"), patch))
+
+
+async def set_condition(api: Api, pod: Pod, kind: str, reason: str, message: str, **status: str) -> None:
+    condition = {"type": kind, "status": "True", "reason": reason, "message": message}
+    patch = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition], **status}}
+    await api.patch(path(pod, "status"), patch, calls.STRATEGIC)
+
+
+async def evict(api: Api, pod: Pod, dry_run: bool) -> None:
+    eviction = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name, "namespace": pod.namespace},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}, "dryRun": ["All"] if dry_run else []},
+    }
+    await api.post(path(pod, "eviction"), eviction)
+
+
+def _version(raw: Json) -> int:
+    return fields.integer(fields.section(raw, "metadata"), "resourceVersion")

@@ -1,0 +1,94 @@
+"""Writes the objects that withhold a device from the allocator: placeholder claims and DeviceTaintRules."""
+
+from typing import NamedTuple
+
+from extender.kube import api as calls
+from extender.kube.api import Api
+from extender.kube.errors import ApiError
+from policy.model import kinds, quarantines
+from policy.model.fields import Json
+from policy.model.kinds import Kind
+from policy.model.quarantines import Quarantine, Record
+from policy.model.slices import DeviceId
+
+_REQUEST = "quarantine"
+
+
+class Place(NamedTuple):
+    """Where a quarantine object lives. A DeviceTaintRule has no namespace."""
+
+    kind: Kind
+    namespace: str
+
+    def path(self, device: DeviceId, subresource: str = "") -> str:
+        return calls.path(self.kind, self.namespace, quarantines.object_name(device), subresource)
+
+    def reference(self, device: DeviceId, uid: str) -> Json:
+        return {
+            "apiVersion": f"{self.kind.group}/{self.kind.version}",
+            "kind": self.kind.name,
+            "namespace": self.namespace,
+            "name": quarantines.object_name(device),
+            "uid": uid,
+        }
+
+
+def place_of(quarantine: Quarantine, taint_rules: Kind | None) -> Place:
+    return Place(kinds.CLAIM if quarantine.namespace else taint_rules or kinds.TAINT_RULE, quarantine.namespace)
+
+
+async def create(api: Api, place: Place, record: Record) -> str | None:
+    """Returns the new object's UID, or None if it was there already. A placeholder still needs `allocate`."""
+    metadata = {
+        "name": quarantines.object_name(record.device),
+        "labels": {quarantines.KEY: "true", "app.kubernetes.io/managed-by": "dra-extender"},
+        "annotations": {key: value for key, value in quarantines.annotations(record).items() if value is not None},
+    }
+    spec: Json
+    if place.namespace:
+        # The class need not exist: no allocator ever reads this request.
+        spec = {
+            "devices": {"requests": [{"name": _REQUEST, "exactly": {"deviceClassName": "dra-extender-quarantine"}}]}
+        }
+    else:
+        spec = {
+            "deviceSelector": record.device.to_json(),
+            "taint": {"key": quarantines.KEY, "effect": "NoSchedule"},
+        }
+    try:
+        created = await api.post(calls.path(place.kind, place.namespace), {"metadata": metadata, "spec": spec})
+    except ApiError as error:
+        if error.status == 409:
+            return None
+        raise
+    return str(created["metadata"]["uid"])
+
+
+async def allocate(api: Api, place: Place, device: DeviceId, afresh: bool) -> None:
+    """The scheduler takes note of a device only when an allocation appears, so `afresh` first clears it.
+
+    Without a shareID the result withholds a shareable device too.
+    """
+    if afresh:
+        await api.patch(place.path(device, "status"), {"status": {"allocation": None}})
+    allocation = {"devices": {"results": [{"request": _REQUEST, **device.to_json()}]}}
+    await api.patch(place.path(device, "status"), {"status": {"allocation": allocation}})
+
+
+async def update(api: Api, place: Place, quarantine: Quarantine, record: Record) -> None:
+    metadata = {"resourceVersion": quarantine.version, "annotations": quarantines.annotations(record)}
+    await api.patch(place.path(record.device), {"metadata": metadata})
+
+
+async def end(api: Api, place: Place, quarantine: Quarantine, held: bool) -> None:
+    """`held` says that a real claim has the device to itself.
+
+    Deleting a placeholder would then make the scheduler forget that claim too, and give the device
+    out twice. So it is only marked, and deleted once the claim lets go.
+    """
+    if place.namespace and held:
+        if not quarantine.record.ended:
+            await update(api, place, quarantine, quarantine.record._replace(ended=True, expires=None))
+    else:
+        options = {"preconditions": {"uid": quarantine.uid, "resourceVersion": quarantine.version}}
+        await api.call("DELETE", place.path(quarantine.record.device), options)

@@ -1,0 +1,82 @@
+"""Writes `status.nodeAllocatableResourceClaimStatuses` in whichever shape the server keeps."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from extender.kube import pods
+from extender.kube.api import Api
+from extender.kube.errors import ApiError
+from policy.model import entries, fields
+from policy.model.entries import Entry
+from policy.model.fields import Json
+from policy.model.pods import EXTENDED, Pod
+
+UNKNOWN, NONE, V136, V137 = SHAPES = ("unknown", "none", "1.36", "1.37")
+RECHECK_SECONDS = 300
+"""How long we believe that the server keeps neither shape. The other answers are checked by every write."""
+
+
+class StatusWriter:
+    """A server silently drops a shape that it does not know, and both with the gate off."""
+
+    def __init__(self, api: Api, clock: Callable[[], float] = time.monotonic) -> None:
+        self.shape = UNKNOWN
+        self._api, self._clock = api, clock
+        self._learned = 0.0
+
+    def is_due(self, pod: Pod, wanted: Sequence[Entry]) -> bool:
+        """Whether `write` has anything to record, or stale entries to replace."""
+        if self.shape == NONE and (pod.recorded or self._clock() - self._learned > RECHECK_SECONDS):
+            self.shape = UNKNOWN
+        return bool(pod.recorded or (self.shape != NONE and _acceptable(pod, wanted)))
+
+    def is_written(self, pod: Pod, wanted: Sequence[Entry]) -> bool:
+        """As when the scheduler's own gate is on."""
+        wanted, recorded = (
+            _acceptable(pod, wanted),
+            _acceptable(pod, sorted(pod.recorded, key=lambda e: e.claim)),
+        )
+        return recorded == wanted or entries.render(recorded) == entries.render(
+            entries.parse_entries({entries.FIELD: entries.render_136(wanted)})
+        )
+
+    async def write(self, pod: Pod, wanted: Sequence[Entry]) -> None:
+        wanted = _acceptable(pod, wanted)
+        old, new = entries.render_136(wanted), entries.render(wanted)
+        resources = {entry["resourceClaimName"]: {"resources": entry["resources"]} for entry in old}
+        both = [entry | resources.get(entry["resourceClaimName"], {}) for entry in new]
+        # Both at once learns the shape in one call, unless 1.36 refuses an entry that only 1.37 allows.
+        attempts = [*{V136: [old], V137: [new]}.get(self.shape, []), both, old]
+        for index, attempt in enumerate(attempts, 1):
+            try:
+                kept = await self._patch(pod, attempt)
+            except ApiError as error:
+                if error.status != 422 or index == len(attempts):
+                    raise
+                continue
+            if not attempt:
+                return
+            shape = _shape_of(kept)
+            if shape != NONE or not kept or index == len(attempts):
+                self.shape, self._learned = shape, self._clock()
+                return
+
+    async def clear(self, pod: Pod) -> None:
+        await self._patch(pod, [])  # Newer servers take null to mean "keep".
+
+    async def _patch(self, pod: Pod, rendered: list[Json]) -> list[Json]:
+        patch = {"metadata": {"uid": pod.uid}, "status": {entries.FIELD: rendered}}
+        answer = await self._api.patch(pods.path(pod, "status"), patch)
+        return fields.sections(fields.section(answer, "status"), entries.FIELD)
+
+
+def _acceptable(pod: Pod, wanted: Sequence[Entry]) -> list[Entry]:
+    """The server refuses an entry for the extended-resource claim."""
+    named = {ref.name for ref in pod.claims if ref.alias != EXTENDED}
+    return [entry for entry in wanted if entry.claim in named]
+
+
+def _shape_of(kept: list[Json]) -> str:
+    if any(entry.get("mapping") or entry.get("overhead") for entry in kept):
+        return V137
+    return V136 if any(entry.get("resources") for entry in kept) else NONE

@@ -1,0 +1,63 @@
+"""Kubernetes Events, sent in the background and dropped rather than ever delaying a verb."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+import structlog
+from cachetools import TTLCache
+
+from policy.model import quarantines
+from policy.model.fields import Json
+from policy.model.pods import Pod
+
+MAX_QUEUED = 1000
+REPEAT_SECONDS = 60
+MAX_MESSAGE = 1000
+
+log = structlog.get_logger()
+
+
+def about_pod(pod: Pod) -> Json:
+    return {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
+
+
+def build(subject: Json, reason: str, message: str, warning: bool) -> tuple[str, Json]:
+    """The path to post to, and the Event."""
+    now = quarantines.timestamp(time.time())
+    return f"/api/v1/namespaces/{subject['namespace'] or 'default'}/events", {
+        "metadata": {"generateName": f"{subject['name'][:50].rstrip('.-')}-"},
+        "involvedObject": subject,
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": message[:MAX_MESSAGE],
+        "source": {"component": "dra-extender"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+
+
+class Events:
+    def __init__(self, post: Callable[[str, Json], Awaitable[object]]) -> None:
+        self._post = post
+        self._queue: asyncio.Queue[tuple[str, Json]] = asyncio.Queue(MAX_QUEUED)
+        self._recent: TTLCache[tuple[str, str, str], bool] = TTLCache(MAX_QUEUED, REPEAT_SECONDS)
+
+    def emit(self, subject: Json, reason: str, message: str, warning: bool = True) -> None:
+        key = (subject["uid"], reason, message)
+        if key not in self._recent and not self._queue.full():
+            self._recent[key] = True
+            self._queue.put_nowait(build(subject, reason, message, warning))
+
+    async def run(self) -> None:
+        while True:
+            where, event = await self._queue.get()
+            try:
+                await self._post(where, event)
+            except Exception as error:
+                log.warning("could not record an Event", reason=event["reason"], cause=str(error))
+            self._queue.task_done()
+
+    async def flush(self) -> None:
+        await self._queue.join()

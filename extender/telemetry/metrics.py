@@ -1,0 +1,68 @@
+"""What happened: counters and latencies."""
+
+from collections.abc import Sequence
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from policy.devices import forecast
+from policy.placement.verdict import Reason
+
+PREFIX = "dra_extender"
+VERBS = ("filter", "prioritize", "bind", "preempt")
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+
+
+class Metrics:
+    """Series with a known set of labels start at zero, so that their first increase shows in a rate."""
+
+    def __init__(self) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=registry)
+        self.duration = Histogram(
+            "verb_duration_seconds",
+            "Time to answer a verb.",
+            ["verb"],
+            PREFIX,
+            registry=registry,
+            buckets=_SECONDS,
+        )
+        for verb in VERBS:
+            self.duration.labels(verb)
+        self.errors = self._counter("verb_errors", "Verbs that got no verdict.", verb=VERBS)
+        self.rejections = self._counter("rejections", "Nodes that filter rejected.", reason=list(Reason))
+        self.binds = self._counter("binds", "Binds by result.", result=("bound", "refused", "failed"))
+        self.refusals = self._counter("bind_refusals", "Binds refused.", reason=list(Reason))
+        self.would_refuse = self._counter(
+            "would_refuse",
+            "Binds that --observe let through, and enforcement would refuse.",
+            reason=list(Reason),
+        )
+        self.misses = self._counter("forecast_misses", "Binds whose devices cost other than filter foresaw.")
+        self.uncertain = self._counter(
+            "forecast_uncertain",
+            "Nodes on which filter could not tell the allocator's pick.",
+            cause=(forecast.SELECTOR, forecast.ORDER, forecast.BOUND),
+        )
+        self.wakeups = self._counter("wakeups", "Nominations made to wake a waiting pod.")
+        self.failed_wakeups = self._counter("wakeup_failures", "Nominations that did not place their pod.")
+        self.evictions = self._counter("evictions", "Pods that we evicted.")
+        self.landed = self._counter("pods_bound", "Pods seen to become bound, by their schedulerName.", scheduler=())
+        self.foreign = self._counter("foreign_binds", "Pods that another scheduler put on a node with DRA devices.")
+        self.skipped = self._counter("skipped_objects", "Objects that could not be read.", kind=())
+        self.policy_valid = Gauge(
+            "policy_valid",
+            "0 while the policy file is bad and the last good one applies.",
+            (),
+            PREFIX,
+            registry=registry,
+        )
+        self.policy_valid.set(1)
+
+    def _counter(self, name: str, meaning: str, **label: Sequence[str]) -> Counter:
+        counter = Counter(name, meaning, list(label), PREFIX, registry=self.registry)
+        for values in label.values():
+            for value in values:
+                counter.labels(value)
+        return counter
