@@ -1,0 +1,1 @@
+"""Background work, done only while this replica leads."""

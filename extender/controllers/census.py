@@ -1,0 +1,147 @@
+"""The gauges: what the ledger holds when Prometheus asks."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import prometheus_client
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.metrics_core import Metric
+
+from extender.cache.desk import Desk
+from extender.controllers.pacing import Pacer
+from extender.kube import statuses
+from extender.kube.gate import Gate
+from extender.telemetry.metrics import PREFIX, Metrics
+from policy.devices import health
+from policy.model import quantity
+from policy.model.pods import Pod
+from policy.model.quantity import NANO
+from policy.placement.room import Room
+
+_SAMPLES_PER_STEP = 200
+
+
+class _Gauge(NamedTuple):
+    name: str
+    meaning: str
+    labels: list[str]
+    samples: Mapping[tuple[str, ...], float]
+
+
+@dataclass
+class _Part:
+    family: Metric
+
+    def collect(self) -> Iterable[Metric]:
+        return [self.family]
+
+
+@dataclass
+class Census:
+    desk: Desk
+    gate: Gate
+    metrics: Metrics
+    status_writer: statuses.StatusWriter
+    observing: bool
+
+    def note_landing(self, pod: Pod, ours: bool) -> None:
+        self.metrics.landed.labels(pod.traits.scheduler).inc()
+        if not ours and self.gate.leading and not pod.traits.daemon:
+            room = self.desk.cluster.ledger.rooms.get(pod.node)
+            if room and room.scene.shelves:
+                self.metrics.foreign.inc()
+
+    async def scrape(self) -> bytes:
+        """Done in short steps, as it grows with the number of nodes."""
+        pacer = Pacer()
+        gauges = self._process()
+        if not self.gate.cache_problem():  # Figures from half a cache would raise false alarms.
+            gauges += await self._nodes(pacer) + await self._devices(pacer)
+        parts = [prometheus_client.generate_latest(self.metrics.registry)]
+        for name, meaning, labels, samples in gauges:
+            items = list(samples.items())
+            for start in range(0, len(items) or 1, _SAMPLES_PER_STEP):
+                family = GaugeMetricFamily(f"{PREFIX}_{name}", meaning, labels=labels)
+                for values, value in items[start : start + _SAMPLES_PER_STEP]:
+                    family.add_metric(values, value)
+                text = prometheus_client.generate_latest(_Part(family))
+                parts.append(text.split(b"\n", 2)[2] if start else text)  # HELP and TYPE come once.
+                await pacer.breathe()
+        return b"".join(parts)
+
+    def _process(self) -> list[_Gauge]:
+        now, cluster, shape = self.desk.clock(), self.desk.cluster, self.status_writer.shape
+        ages: dict[tuple[str, ...], float] = {
+            (i.kind.name,): now - i.contact for i in self.gate.informers if i.contact is not None
+        }
+        blocked = sum(waiter.rejected and bool(waiter.offered) for waiter in self.desk.waiting.waiters.values())
+        return [
+            _single("ready", "1 while the cache is complete and fresh.", not self.gate.cache_problem()),
+            _single("leader", "1 while this replica answers verbs.", self.gate.leading),
+            _single("observing", "1 under --observe.", self.observing),
+            _single("reservations", "Binds that the watches have not yet confirmed.", len(cluster.reservations)),
+            _single("blocked_pods", "Pending pods that the scheduler would place, but for us.", blocked),
+            _Gauge("cache_age_seconds", "Time since a watch last showed signs of life.", ["kind"], ages),
+            _Gauge(
+                "status_shape",
+                "1 for the shape of pod status entry that the API server keeps.",
+                ["shape"],
+                {(name,): name == shape for name in statuses.SHAPES},
+            ),
+        ]
+
+    async def _nodes(self, pacer: Pacer) -> list[_Gauge]:
+        amounts: dict[str, Callable[[Room, str], int]] = {
+            "allocatable": lambda room, name: room.node.allocatable[name],
+            "requested": lambda room, name: room.requested.get(name, 0),
+            "claimed": Room.claimed,
+        }
+        samples: dict[str, dict[tuple[str, ...], float]] = {part: {} for part in amounts}
+        overcommitted = 0
+        for room in list(self.desk.cluster.ledger.rooms.values()):
+            overcommitted += bool(room.overcommitted())
+            for name, allocatable in room.node.allocatable.items():
+                if allocatable and quantity.is_compute(name):
+                    key = (room.node.name, name)
+                    for part, amount in amounts.items():
+                        samples[part][key] = amount(room, name) / NANO
+            await pacer.breathe()
+        return [
+            _single(
+                "overcommitted_nodes",
+                "Nodes whose requests and claims pass their allocatable.",
+                overcommitted,
+            ),
+            *(_Gauge(f"node_{p}", f"Cores or bytes {p}.", ["node", "resource"], samples[p]) for p in amounts),
+        ]
+
+    async def _devices(self, pacer: Pacer) -> list[_Gauge]:
+        cluster = self.desk.cluster
+        states: Counter[tuple[str, ...]] = Counter()
+        unmapped: Counter[tuple[str, ...]] = Counter()
+        for pool in list(cluster.inventory.pools.values()):
+            driver = pool.id.driver
+            states.update({(driver, state): 0 for state in (health.HEALTHY, health.UNKNOWN, health.UNHEALTHY)})
+            items = {name: item for shelf in pool.shelves for name, item in shelf.catalog.by_name.items()}
+            states.update((driver, item.health.state) for item in (items | pool.overlay).values())
+            unmapped[driver,] += sum(item.terms.worth is None for item in items.values())
+            await pacer.breathe()
+        active = sum(not q.record.ended for found in cluster.reports.quarantines.values() for q in found)
+        ambiguous = sum(map(len, cluster.reports.ambiguous.values()))
+        return [
+            _Gauge("devices", "Devices by health.", ["driver", "health"], states),
+            _Gauge(
+                "unmapped_devices",
+                "Devices that no slice, rule or preset gives a worth.",
+                ["driver"],
+                unmapped,
+            ),
+            _single("quarantines", "Devices in quarantine.", active),
+            _single("ambiguous_health_reports", "Unhealthy reports that could mean several devices.", ambiguous),
+        ]
+
+
+def _single(name: str, meaning: str, value: float) -> _Gauge:
+    return _Gauge(name, meaning, [], {(): value})

@@ -1,0 +1,61 @@
+"""Opens the gate, once for each term, when every bind of our predecessor is in the ledger."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import structlog
+
+from extender.kube import pods as kube_pods
+from extender.kube.gate import Gate
+from policy.model import kinds
+
+_POLL_SECONDS = 0.1
+_HANDOVER_SECONDS = 0.5
+"""Allows for a Binding that the old leader sent just before it heard of the change."""
+
+log = structlog.get_logger()
+
+
+async def watch_pods(gate: Gate, started: float) -> None:
+    """Pods are listed last, so that each is charged once, and late enough for one list to do."""
+    (pods,) = (informer for informer in gate.informers if informer.kind is kinds.POD)
+    for informer in gate.informers:
+        if informer is not pods:
+            await informer.catch_up(0)
+    if not gate.tenure:
+        await _sleep_until(started + kube_pods.BINDING_SECONDS)
+    await pods.run()
+
+
+async def _sleep_until(moment: float) -> None:
+    while (remaining := moment - time.monotonic()) > 0:  # The loop's timers may fire a little early.
+        await asyncio.sleep(remaining)
+
+
+async def lead(gate: Gate, started: float, take_over: Callable[[], None]) -> None:
+    """A predecessor's last Binding can land until its server timeout has passed, so we list after that."""
+    while True:
+        while (term := gate.term) is None:
+            await asyncio.sleep(_POLL_SECONDS)
+        began = time.monotonic() + _HANDOVER_SECONDS if gate.tenure else started
+        catching_up = asyncio.create_task(_catch_up(gate, began + kube_pods.BINDING_SECONDS))
+        try:
+            while gate.term == term:
+                if catching_up.done() and gate.caught_up != term and not gate.reloading:
+                    catching_up.result()
+                    take_over()
+                    gate.caught_up = term
+                    log.info("ready")
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            catching_up.cancel()  # What it finds out says nothing about a later term.
+        log.info("no longer leading")
+
+
+async def _catch_up(gate: Gate, since: float) -> None:
+    await _sleep_until(since)
+    for informer in gate.informers:
+        # Without a Lease we have only just started, so each first list is newer than the old process's reads.
+        binds = (kinds.SLICE, kinds.CLAIM, kinds.POD) if gate.tenure else (kinds.POD,)
+        await informer.catch_up(since if informer.kind in binds else 0)

@@ -1,0 +1,18 @@
+"""Lets long background work share the event loop with the verbs."""
+
+import asyncio
+import time
+
+_SLICE_SECONDS = 0.002
+_REST_SECONDS = 0.001
+"""A real pause, as a verb needs several turns of the loop and each would otherwise wait for a slice."""
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self._until = time.monotonic() + _SLICE_SECONDS
+
+    async def breathe(self) -> None:
+        if time.monotonic() > self._until:
+            await asyncio.sleep(_REST_SECONDS)
+            self._until = time.monotonic() + _SLICE_SECONDS

@@ -1,0 +1,130 @@
+"""Withholds unhealthy devices from the allocator, so that it picks their healthy neighbours."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+import structlog
+
+from extender.cache.cluster import Cluster
+from extender.kube import quarantines as objects
+from extender.kube.api import Api
+from extender.kube.discovery import Discovery, Server
+from extender.kube.errors import ApiError
+from extender.kube.gate import Gate
+from extender.kube.quarantines import Place
+from extender.telemetry.events import Events
+from policy.devices import quarantine
+from policy.model import kinds
+from policy.model.quarantines import Quarantine, Record
+from policy.model.slices import DeviceId, PoolId
+
+_TICK_SECONDS = 1
+
+log = structlog.get_logger()
+
+
+def uses_taint_rules(method: str, server: Server) -> bool:
+    """A version before v1 may be served and yet ignored by the scheduler, so only a policy can choose it."""
+    served = server.taint_rules
+    return bool(served) and (method == "TaintRule" or (method == "Auto" and served == kinds.TAINT_RULE))
+
+
+@dataclass
+class Quarantiner:
+    api: Api
+    cluster: Cluster
+    gate: Gate
+    events: Events
+    namespace: str
+    discovery: Discovery
+
+    def take_over(self) -> None:
+        """A placeholder may have lapsed while nobody was watching."""
+        reports = self.cluster.reports
+        for pool, found in reports.quarantines.items():
+            reports.lapsed.update(q.record.device for q in found)
+            reports.unwell.add(pool)
+
+    async def run(self) -> None:
+        reports = self.cluster.reports
+        retry: set[PoolId] = set()
+        while True:
+            await reports.unwell.wait(_TICK_SECONDS)
+            await self.gate.opened()
+            now = time.time()
+            expired = {p for p, found in reports.quarantines.items() for q in found if (q.record.expires or now) < now}
+            pools, retry = reports.unwell.take() | retry | expired, set()
+            for pool in pools:
+                known = {q.record.device for q in reports.quarantines.get(pool, ())}
+                for device in known | {device for device in reports.sighted if device.pool == pool}:
+                    try:
+                        await self.gate.opened()
+                        await self._reconcile(device)
+                    except ApiError as error:
+                        retry.add(pool)
+                        if error.status not in (404, 409):  # Those mean only that the cache is behind.
+                            log.warning("could not update a quarantine", device=str(device), cause=str(error))
+            await asyncio.sleep(0)
+
+    async def withhold(self, freed: list[DeviceId], held: list[DeviceId]) -> None:
+        """Freeing a claim makes the scheduler forget that anything else has its devices. This reminds it."""
+        reports = self.cluster.reports
+        home = Place(kinds.CLAIM, self.namespace)
+        for device in dict.fromkeys(freed):
+            if record := reports.sighted.get(device):
+                await self._start(record, afresh=True)
+            elif any(q.namespace and not q.record.ended for q in reports.quarantines_of(device)):
+                await objects.allocate(self.api, home, device, afresh=True)
+            elif device in held:
+                await objects.create(self.api, home, Record(device, "bind", "allocated twice", ended=True))
+                await objects.allocate(self.api, home, device, afresh=True)
+
+    async def _reconcile(self, device: DeviceId) -> None:
+        reports = self.cluster.reports
+        existing = reports.quarantines_of(device)
+        if not existing and (record := reports.sighted.get(device)):
+            await self._start(record, afresh=False)
+        for found in existing:
+            await self._maintain(found)
+
+    async def _start(self, record: Record, afresh: bool) -> None:
+        server = self.discovery.server
+        by_rule = uses_taint_rules(self.cluster.policy.quarantine_method, server)
+        place = Place(server.taint_rules, "") if server.taint_rules and by_rule else Place(kinds.CLAIM, self.namespace)
+        uid = await objects.create(self.api, place, record)
+        if uid:
+            self._announce(place, uid, record, started=True)
+        if place.namespace:
+            await objects.allocate(self.api, place, record.device, afresh=afresh and not uid)
+
+    async def _maintain(self, found: Quarantine) -> None:
+        reports, inventory, device = self.cluster.reports, self.cluster.inventory, found.record.device
+        place = objects.place_of(found, self.discovery.server.taint_rules)
+        item = inventory.find(device)
+        record = quarantine.review(reports.sighted.get(device, found.record), device, item)
+        record = quarantine.count_down(record, item, time.time(), self.cluster.policy.quarantine_seconds)
+        lapsed = device in reports.lapsed and not inventory.is_held(device)
+        reports.lapsed.discard(device)
+        if not record:
+            await objects.end(self.api, place, found, inventory.is_held(device))
+            if not found.record.ended:
+                self._announce(place, found.uid, found.record, started=False)
+            return
+        # One write at a time: each comes back through the watch, and brings us here again.
+        if found.namespace and (lapsed or not any(use.placeholder for use in inventory.uses(device))):
+            try:
+                await objects.allocate(self.api, place, device, afresh=lapsed)
+            except ApiError:
+                reports.lapsed.add(device)
+                raise
+        elif record != found.record:
+            await objects.update(self.api, place, found, record)
+            if found.record.ended:
+                self._announce(place, found.uid, record, started=True)
+
+    def _announce(self, place: Place, uid: str, record: Record, started: bool) -> None:
+        reason = "QuarantineStarted" if started else "QuarantineEnded"
+        message = f"device {record.device} is " + (f"quarantined: {record.message}" if started else "usable again")
+        self.events.emit(place.reference(record.device, uid), reason, message, warning=started)
+        log.info("quarantine started" if started else "quarantine ended", device=str(record.device))

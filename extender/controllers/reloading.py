@@ -1,0 +1,66 @@
+"""Applies changes to the policy file and the TLS files while we run."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+
+import structlog
+
+from extender.cache.cluster import Cluster
+from extender.controllers.pacing import Pacer
+from extender.kube.gate import Gate
+from extender.telemetry.metrics import Metrics
+from policy.config.settings import Policy
+from policy.model.fields import Malformed
+
+POLL_SECONDS = 1
+
+log = structlog.get_logger()
+
+
+async def follow_policy(path: Path, load: Callable[[], Policy], cluster: Cluster, gate: Gate, metrics: Metrics) -> None:
+    async for _ in _changes([path]):
+        try:
+            policy = load()
+        except Malformed as error:
+            metrics.policy_valid.set(0)
+            log.error("the policy file is bad, so the last good one still applies", cause=str(error))
+            continue
+        metrics.policy_valid.set(1)
+        if policy != cluster.policy:
+            gate.reloading = True
+            pacer = Pacer()
+            for _ in cluster.adopt(policy):
+                await pacer.breathe()
+            gate.reloading = False
+            log.info("policy reloaded")
+
+
+async def follow_certificates(paths: Sequence[Path], reload: Callable[[], None]) -> None:
+    async for _ in _changes(paths):
+        try:
+            reload()
+        except OSError as error:
+            log.error("the TLS files are bad, so the last good ones still apply", cause=str(error))
+
+
+async def _changes(paths: Sequence[Path]) -> AsyncIterator[None]:
+    """Polls, as Kubernetes updates a mounted file by swapping a link to its directory.
+
+    A change counts once it has held still, because half a policy file can be a valid one.
+    """
+    applied, previous = None, _fingerprint(paths)
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        current = _fingerprint(paths)
+        if current == previous != applied:
+            applied = current
+            yield
+        previous = current
+
+
+def _fingerprint(paths: Sequence[Path]) -> list[tuple[int, int, int]]:
+    try:
+        return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in map(Path.stat, paths)]
+    except OSError:
+        return []

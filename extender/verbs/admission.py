@@ -1,0 +1,112 @@
+"""Bind's first half: learns what the pod was really given, and judges it."""
+
+import asyncio
+from typing import NamedTuple
+
+from extender.kube import claims as kube_claims
+from extender.kube import pods as kube_pods
+from extender.verbs.context import Context, Unavailable
+from extender.verbs.wire import Binding
+from policy.accounting import footprint
+from policy.model.claims import Claim
+from policy.model.pods import Pod
+from policy.model.slices import DeviceId
+from policy.placement import verdict as verdicts
+from policy.placement.room import Room
+from policy.placement.verdict import Quote, Reason, Verdict
+
+_RIVAL_SECONDS = 0.3
+
+
+class Decision(NamedTuple):
+    room: Room
+    quote: Quote
+    verdict: Verdict
+
+
+async def read_pod(context: Context, binding: Binding) -> Pod:
+    """The newer of the watch's copy and filter's, unless only the server can know its claims."""
+    flight = context.flights.recent.get(binding.uid)
+    copies = [context.desk.cluster.pods.items.get(binding.uid), flight.pod if flight else None]
+    known = [p for p in copies if p and (p.namespace, p.name) == (binding.namespace, binding.name)]
+    pod = max(known, key=lambda copy: copy.version, default=None)
+    if not pod or not all(ref.name for ref in pod.claims) or _uses_extended_claim(context, pod, binding.node):
+        pod = await kube_pods.read(context.api, binding.namespace, binding.name, binding.uid)
+    if not pod:
+        raise Unavailable(f"pod {binding.namespace}/{binding.name} with UID {binding.uid} does not exist")
+    return pod
+
+
+async def read_claims(context: Context, pod: Pod, node: str) -> list[Claim]:
+    """From the server: a cached allocation may be the last attempt's."""
+    extended = _uses_extended_claim(context, pod, node)
+    claims = await context.read_claims(pod, extended)
+    if any(_is_contested(context, pod, claim) for claim in claims):
+        # Two pods that reserved one claim together would refuse each other for ever. The first outwaits the second.
+        await asyncio.sleep(_RIVAL_SECONDS)
+        claims = await context.read_claims(pod, extended)
+    for claim in claims:
+        if claim.picks is None:
+            raise Unavailable(f"ResourceClaim {pod.namespace}/{claim.key[1]} is not allocated")
+        for pick in claim.picks:
+            find = context.desk.cluster.inventory.find
+            if find(pick.device).listed:
+                continue
+            if await kube_claims.is_published(context.api, pick.device, node) and not find(pick.device).listed:
+                raise Unavailable(f"device {pick.device} has not reached dra-extender's cache yet")
+    return claims
+
+
+def decide(context: Context, pod: Pod, claims: list[Claim], node: str) -> Decision:
+    """Makes no call, so that the caller can reserve before anything changes."""
+    desk = context.desk
+    if node not in desk.cluster.ledger.rooms:
+        raise Unavailable(f"node {node} is not in dra-extender's ledger")
+    room = desk.as_seen_by(pod, [desk.cluster.ledger.rooms[node]])[0]
+    judge = desk.judge(pod, claims, thorough=True, binding=True)
+    quote, verdict = judge.quoter.quotes([room], desk.deadline())[0], judge.verdict(room, desk.deadline())
+    if verdict.reason is None and (taken := given_twice(context, pod, claims)):
+        verdict = verdicts.refuse(verdict.bill, Reason.NO_DEVICES, f"device {taken[0]} is held by another pod")
+        quote = (verdict,)
+    return Decision(room, quote, verdict)
+
+
+def given_twice(context: Context, pod: Pod, claims: list[Claim]) -> list[DeviceId]:
+    """Exclusive devices that a placed pod holds through another claim, as when two schedulers race."""
+    cluster = context.desk.cluster
+    own = {claim.key for claim in claims}
+    devices = [p.device for claim in claims for p in claim.picks or () if p.exclusive and not p.admin]
+    if not devices:
+        return []
+    reserved = {
+        pick.device
+        for uid, reservation in cluster.reservations.items()
+        if uid != pod.uid and own.isdisjoint(reservation.holding.pod.claim_keys())
+        for pick in reservation.holding.picks
+        if pick.exclusive and not pick.admin
+    }
+    return [
+        device
+        for device in devices
+        if device in reserved
+        or any(
+            uid in cluster.ledger.holdings and uid not in cluster.reservations
+            for use in cluster.inventory.uses(device)
+            if use.claim not in own and use.consumed is None
+            for uid in cluster.users.get(use.claim, ())
+        )
+    ]
+
+
+def _uses_extended_claim(context: Context, pod: Pod, node: str) -> bool:
+    cluster = context.desk.cluster
+    room = cluster.ledger.rooms.get(node)
+    offered = room.node.allocatable if room else {}
+    return any(name in cluster.extended and not offered.get(name) for name in footprint.total(pod.shape))
+
+
+def _is_contested(context: Context, pod: Pod, claim: Claim) -> bool:
+    if len(claim.consumers) < 2 or not pod.is_consumer(claim.consumers[0]):
+        return False
+    find = context.desk.cluster.inventory.find
+    return any(rate.multiplier for pick in claim.picks or () for rate in find(pick.device).terms.worth or ())

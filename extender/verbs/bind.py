@@ -1,0 +1,194 @@
+"""The bind verb: the one place where room is taken."""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+
+from extender.cache.cluster import Reservation
+from extender.kube import claims as kube_claims
+from extender.kube import pods as kube_pods
+from extender.kube.errors import ApiError
+from extender.kube.statuses import StatusWriter
+from extender.telemetry import events
+from extender.verbs import admission
+from extender.verbs.admission import Decision
+from extender.verbs.context import Context, Unavailable
+from extender.verbs.wire import Binding
+from policy.model import entries
+from policy.model.claims import Claim
+from policy.model.fields import Json
+from policy.model.pods import Pod
+from policy.placement.room import Holding
+from policy.placement.verdict import Bill
+
+ANSWER_SECONDS = 20
+"""Within the scheduler's httpTimeout. A bind that takes longer goes on after we have answered."""
+CONFIRM_SECONDS = 10
+"""A bound pod that the watch has not shown by now may have come and gone unseen."""
+_POLL_SECONDS = 0.5
+
+log = structlog.get_logger()
+
+
+class Binder:
+    """No lock is held across a call, and binds of different pods never wait for each other.
+
+    A reservation is released only when we know that its Binding did not happen and never will.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.statuses = StatusWriter(context.api)
+        self._context = context
+        self._cluster = context.desk.cluster
+        self._running: dict[str, tuple[Binding, asyncio.Task[str]]] = {}
+
+    async def bind(self, binding: Binding) -> Json:
+        self._context.require_open()
+        if binding.uid not in self._context.desk.busy:
+            self._context.desk.busy.add(binding.uid)
+            self._running[binding.uid] = (binding, asyncio.create_task(self._run(binding)))
+        earlier, task = self._running.get(binding.uid, (None, None))
+        if not task or earlier != binding:
+            raise Unavailable("an earlier attempt to place this pod is still being settled")
+        if not (await asyncio.wait([task], timeout=ANSWER_SECONDS))[0]:
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            raise Unavailable("the API server has not yet said whether the pod was bound")
+        return {"Error": task.result()}
+
+    async def drain(self) -> None:
+        if self._running:
+            await asyncio.wait([task for _, task in self._running.values()], timeout=ANSWER_SECONDS)
+
+    async def sweep(self) -> None:
+        """Releases the reservations of pods that were deleted before any watch showed them."""
+        while True:
+            await asyncio.sleep(CONFIRM_SECONDS / 2)
+            overdue = self._context.desk.clock() - CONFIRM_SECONDS
+            for uid, reservation in list(self._cluster.reservations.items()):
+                if reservation.bound_at is not None and reservation.bound_at < overdue:
+                    with suppress(ApiError):
+                        if not await self._read(reservation.holding.pod):
+                            self._cluster.release(uid)
+
+    async def _run(self, binding: Binding) -> str:
+        result = "failed"
+        try:
+            refusal = await self._bind(binding)
+            result = "refused" if refusal else "bound"
+            return refusal
+        finally:
+            self._context.metrics.binds.labels(result).inc()
+            self._context.flights.land(binding.uid)
+            self._context.flights.recent.pop(binding.uid, None)
+            self._context.desk.busy.discard(binding.uid)
+            del self._running[binding.uid]
+
+    async def _bind(self, binding: Binding) -> str:
+        """Returns the refusal, if there is one."""
+        context, node = self._context, binding.node
+        pod = await admission.read_pod(context, binding)
+        if self._is_placed(pod, node):
+            return ""
+        claims = await admission.read_claims(context, pod, node)
+
+        # From here to the reservation nothing awaits.
+        context.require_open()
+        if self._is_placed(pod, node):
+            return ""
+        decision = admission.decide(context, pod, claims, node)
+        bill = decision.verdict.bill
+        self._check_forecast(pod, node, bill)
+        context.flights.land(pod.uid)
+        if decision.verdict.reason:
+            return await self._refuse(pod, claims, decision)
+        picks = tuple(given.pick for given in bill.given)
+        holding = Holding(pod, node, bill.total, bill.requested, "binding", bill.devices, picks)
+        reservation = self._cluster.reserve(holding, max((claim.version for claim in claims), default=0))
+
+        await self._commit(reservation, bill)
+        return ""
+
+    def _is_placed(self, pod: Pod, node: str) -> bool:
+        holding = self._cluster.ledger.holdings.get(pod.uid)
+        placed = holding.node if holding else pod.node
+        if placed and placed != node:
+            raise Unavailable(f"pod {pod} is already bound to node {placed}")
+        return bool(placed)
+
+    def _check_forecast(self, pod: Pod, node: str, bill: Bill) -> None:
+        flight = self._context.flights.recent.get(pod.uid)
+        foreseen = flight.foreseen(node) if flight and pod.claims else None
+        if foreseen and foreseen.bill.total != bill.total:
+            self._context.metrics.misses.inc()
+
+    async def _commit(self, reservation: Reservation, bill: Bill) -> None:
+        """The status goes first, because the kubelet reads it when it admits the pod."""
+        pod, node = reservation.holding.pod, reservation.holding.node
+        wrote = False
+        try:
+            if self.statuses.is_due(pod, bill.entries) and not await self._is_recorded(pod, bill):
+                wrote = True
+                await self.statuses.write(pod, bill.entries)
+            if not self._context.gate.leading:
+                raise Unavailable("dra-extender's scheduler has lost the Lease")
+            await self._send(pod, node, entries.render_annotation(bill.entries) if pod.claims else None)
+        except Exception:
+            self._cluster.release(pod.uid)
+            if wrote and self._context.gate.leading:
+                with suppress(ApiError):  # Entries on an unbound pod cost nothing, and the next bind replaces them.
+                    await self.statuses.clear(pod)
+            raise
+        reservation.bound_at = self._context.desk.clock()
+
+    async def _is_recorded(self, pod: Pod, bill: Bill) -> bool:
+        """The cached entries may be a failed attempt's, since cleared, so the server has to confirm them."""
+        cached = self._cluster.pods.items.get(pod.uid, pod)
+        if not (cached.recorded or pod.recorded) or not self.statuses.is_written(cached, bill.entries):
+            return False
+        fresh = await self._read(pod)
+        return bool(fresh and self.statuses.is_written(fresh, bill.entries))
+
+    async def _send(self, pod: Pod, node: str, annotation: str | None) -> None:
+        """Raises only if the pod is certainly not bound to the node."""
+        try:
+            await kube_pods.bind(self._context.api, pod.namespace, pod.name, pod.uid, node, annotation)
+        except ApiError as error:
+            if error.definite and error.status != 409:  # A conflict may be with an earlier Binding to this node.
+                raise
+            if await self._outcome(pod, 0 if error.definite else kube_pods.BINDING_SECONDS) != node:
+                raise
+
+    async def _outcome(self, pod: Pod, unsettled_for: float) -> str:
+        """The node that the pod turns out to be bound to, however long the server takes to say."""
+        clock = self._context.desk.clock
+        settled = clock() + unsettled_for
+        while True:
+            asked = clock()
+            with suppress(ApiError):
+                fresh = await self._read(pod)
+                if not fresh or fresh.node or asked >= settled:
+                    return fresh.node if fresh else ""
+            if (cached := self._cluster.pods.items.get(pod.uid)) and cached.node:
+                return cached.node
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _refuse(self, pod: Pod, claims: list[Claim], decision: Decision) -> str:
+        """The claims are freed before we answer: afterwards would lose the race with the next attempt."""
+        context, (room, quote, verdict) = self._context, decision
+        message = f"dra-extender refused node {room.node.name}: {verdict.describe(room)}"
+        context.desk.refusals.record(pod, claims, room, quote, verdict)
+        context.metrics.refusals.labels(verdict.reason).inc()
+        context.events.emit(events.about_pod(pod), "BindRefused", message)
+        log.info("bind refused", pod=str(pod), node=room.node.name, cause=verdict.describe(room))
+        try:
+            if claims and (fresh := await self._read(pod)) and not fresh.node:
+                freed = [claim for claim in claims if await kube_claims.free(context.api, pod, claim)]
+                twice = admission.given_twice(context, pod, freed)
+                await context.withhold([pick.device for claim in freed for pick in claim.picks or ()], twice)
+        except ApiError as error:
+            log.warning("could not free a refused pod's claims", pod=str(pod), cause=str(error))
+        return message
+
+    async def _read(self, pod: Pod) -> Pod | None:
+        return await kube_pods.read(self._context.api, pod.namespace, pod.name, pod.uid)

@@ -1,0 +1,52 @@
+"""What every verb works with."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from extender.cache.desk import ClaimMissing, Desk
+from extender.kube import claims as kube_claims
+from extender.kube.api import Api
+from extender.kube.gate import Gate
+from extender.telemetry.events import Events
+from extender.telemetry.metrics import Metrics
+from extender.verbs.flights import Flights
+from policy.model.claims import Claim
+from policy.model.pods import EXTENDED, Pod
+from policy.model.slices import DeviceId
+
+
+class Unavailable(Exception):
+    """There is no verdict to give. The scheduler shows the message, and tries again."""
+
+
+@dataclass
+class Context:
+    api: Api
+    desk: Desk
+    gate: Gate
+    metrics: Metrics
+    events: Events
+    withhold: Callable[[list[DeviceId], list[DeviceId]], Awaitable[None]]
+    """Given the devices just freed, which the scheduler now thinks usable, and those that another pod holds."""
+    flights: Flights = field(default_factory=Flights)
+
+    def require_open(self) -> None:
+        if problem := self.gate.problem():
+            raise Unavailable(problem)
+
+    async def claims_of(self, pod: Pod) -> list[Claim]:
+        """From the cache or, as the scheduler may have seen a new claim before we did, from the server."""
+        try:
+            return self.desk.claims_of(pod)
+        except ClaimMissing:
+            return await self.read_claims(pod)
+
+    async def read_claims(self, pod: Pod, extended: bool = False) -> list[Claim]:
+        claims: dict[str, Claim] = {}
+        for ref in pod.claims:
+            if ref.name not in claims and (extended or ref.alias != EXTENDED):
+                claim = await kube_claims.read(self.api, (pod.namespace, ref.name)) if ref.name else None
+                if not claim or not pod.may_use(ref, claim):
+                    raise ClaimMissing(pod, ref)
+                claims[ref.name] = claim
+        return list(claims.values())

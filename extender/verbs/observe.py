@@ -1,0 +1,82 @@
+"""The verbs under `--observe`: they change no placement, and report what enforcement would have done."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import structlog
+
+from extender.cache.desk import ClaimMissing
+from extender.kube import pods as kube_pods
+from extender.kube.errors import ApiError
+from extender.verbs import admission, wire
+from extender.verbs import filter as enforcing
+from extender.verbs.context import Context, Unavailable
+from extender.verbs.wire import Binding, Offer, Preemption
+from policy.model.fields import Json
+from policy.placement.room import Holding
+
+log = structlog.get_logger()
+
+
+async def filter_nodes(context: Context, offer: Offer) -> Json:
+    _require_no_other_leader(context)
+    with _if_possible():
+        context.require_open()
+        enforcing.count(context, enforcing.assess(context, offer, context.desk.claims_of(offer.pod))[1])
+    return wire.filter_reply(offer, offer.names)
+
+
+async def prioritize(context: Context, offer: Offer) -> list[Json]:
+    return []
+
+
+async def preempt(context: Context, preemption: Preemption) -> Json:
+    _require_no_other_leader(context)
+    return wire.preempt_reply({node: victims for node, victims in preemption.victims.items() if victims.uids})
+
+
+async def bind(context: Context, binding: Binding) -> Json:
+    _require_no_other_leader(context)
+    cluster = context.desk.cluster
+    with _if_possible():
+        await _report(context, binding)
+    try:
+        await kube_pods.bind(context.api, *binding)
+    except ApiError:
+        cluster.release(binding.uid)
+        context.metrics.binds.labels("failed").inc()
+        raise
+    if reservation := cluster.reservations.get(binding.uid):
+        reservation.bound_at = context.desk.clock()
+    context.metrics.binds.labels("bound").inc()
+    return {"Error": ""}
+
+
+async def _report(context: Context, binding: Binding) -> None:
+    """Reserves even what it would refuse, as the pod is going there, so that a burst is judged rightly."""
+    context.require_open()
+    pod = await admission.read_pod(context, binding)
+    claims = await admission.read_claims(context, pod, binding.node)
+    room, _, verdict = admission.decide(context, pod, claims, binding.node)
+    if verdict.reason:
+        context.metrics.would_refuse.labels(verdict.reason).inc()
+        log.warning("would refuse", pod=str(pod), node=binding.node, cause=verdict.describe(room))
+    if pod.uid not in context.desk.cluster.ledger.holdings:
+        holding = Holding(pod, binding.node, verdict.bill.total, verdict.bill.requested, "binding")
+        context.desk.cluster.reserve(holding, max((claim.version for claim in claims), default=0))
+
+
+def _require_no_other_leader(context: Context) -> None:
+    if context.gate.tenure and context.gate.tenure.held_by_another:
+        raise Unavailable("this dra-extender is a standby: its scheduler does not hold the Lease")
+
+
+@contextmanager
+def _if_possible() -> Iterator[None]:
+    """Nothing that goes wrong with observing may stand in a pod's way."""
+    try:
+        yield
+    except (Unavailable, ClaimMissing, ApiError) as error:
+        log.debug("could not observe", cause=str(error))
+    except Exception:
+        log.exception("could not observe")

@@ -1,0 +1,128 @@
+"""The scheduler's requests, parsed and checked. Anything amiss is a `Malformed`."""
+
+import re
+from typing import Any, NamedTuple
+
+import orjson
+
+from policy.model import fields, nodes, pods
+from policy.model.fields import Json, Malformed
+from policy.model.nodes import Node
+from policy.model.pods import Pod
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,252}")
+_KEYS = {
+    key.lower(): key
+    for key in (
+        *("Pod", "Nodes", "NodeNames", "NodeNameToVictims", "NodeNameToMetaVictims"),
+        *("PodName", "PodNamespace", "PodUID", "Node"),
+    )
+}
+
+
+class Offer(NamedTuple):
+    """The arguments of filter and prioritize."""
+
+    pod: Pod
+    names: list[str]
+    whole: list[Json] | None
+    """The nodes themselves, when the extender is not configured as `nodeCacheCapable`."""
+
+    def node(self, index: int) -> Node | None:
+        return nodes.parse_node(self.whole[index]) if self.whole else None
+
+
+class Binding(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
+    node: str
+
+
+class Victims(NamedTuple):
+    uids: list[str]
+    violations: int
+
+
+class Preemption(NamedTuple):
+    pod: Pod
+    victims: dict[str, Victims]
+
+
+def parse_offer(body: bytes) -> Offer:
+    args = _envelope(body)
+    pod = _pod(args)
+    if args.get("NodeNames") is not None:
+        names = fields.sequence(args, "NodeNames")
+        try:
+            "".join(names)  # The quickest way to check every element.
+        except TypeError as error:
+            raise Malformed(f"NodeNames: expected a list of strings ({error})") from None
+        return Offer(pod, names, None)
+    if args.get("Nodes") is None:
+        raise Malformed("NodeNames or Nodes: one is required")
+    whole = fields.sections(fields.section(args, "Nodes"), "items")
+    return Offer(pod, [fields.required(fields.section(node, "metadata"), "name") for node in whole], whole)
+
+
+def parse_binding(body: bytes) -> Binding:
+    args = _envelope(body)
+    return Binding(*(_name(args, key) for key in ("PodNamespace", "PodName", "PodUID", "Node")))
+
+
+def parse_preemption(body: bytes) -> Preemption:
+    args = _envelope(body)
+    found = {}
+    offered = fields.section(args, "NodeNameToMetaVictims") or fields.section(args, "NodeNameToVictims")
+    for node in offered:
+        victims = fields.section(offered, node)
+        uids = [
+            fields.text(pod, "UID") or fields.required(fields.section(pod, "metadata"), "uid")
+            for pod in fields.sections(victims, "Pods")
+        ]
+        found[node] = Victims(uids, fields.integer(victims, "NumPDBViolations"))
+    return Preemption(_pod(args), found)
+
+
+def filter_reply(offer: Offer, passed: list[str], **failures: dict[str, str]) -> Json:
+    reply: Json = {"FailedNodes": {}, "FailedAndUnresolvableNodes": {}, "Error": "", **failures}
+    if offer.whole is None:
+        return reply | {"NodeNames": passed}
+    wanted = set(passed)
+    return reply | {"Nodes": {"items": [n for name, n in zip(offer.names, offer.whole, strict=True) if name in wanted]}}
+
+
+def preempt_reply(victims: dict[str, Victims]) -> Json:
+    return {
+        "NodeNameToMetaVictims": {
+            node: {"Pods": [{"UID": uid} for uid in uids], "NumPDBViolations": violations}
+            for node, (uids, violations) in victims.items()
+        }
+    }
+
+
+def _envelope(body: bytes) -> Json:
+    """Go matches these keys without regard to case."""
+    try:
+        args: Any = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        raise Malformed(f"the body is not valid JSON: {error}") from None
+    if not isinstance(args, dict):
+        raise fields.unexpected("the body", "an object", args)
+    return {_KEYS[key.lower()]: value for key, value in args.items() if key.lower() in _KEYS}
+
+
+def _pod(args: Json) -> Pod:
+    if not (raw := fields.section(args, "Pod")):
+        raise Malformed("Pod: is required")
+    try:
+        return pods.parse_pod(raw)
+    except Malformed as error:
+        raise Malformed(f"Pod: {error}") from None
+
+
+def _name(args: Json, key: str) -> str:
+    value = args.get(key)
+    if not isinstance(value, str) or not _NAME.fullmatch(value):
+        raise fields.unexpected(key, "a Kubernetes name", value)
+    return value
