@@ -1,0 +1,51 @@
+"""`demo`: the problem and the cure, on a real control plane."""
+
+import asyncio
+import shlex
+import signal
+import sys
+
+import click
+
+from extender.cli import output
+from extender.verbs import configuration
+
+
+@click.command("demo")
+@click.option("--keep", is_flag=True, help="Leave the cluster running until Ctrl-C, to look around with kubectl.")
+@click.option("--kubernetes-version", "version", default="1.34", show_default=True)
+@click.option("--feature-gates", "gates", default="", metavar="GATE=true,...", help="For every component.")
+def command(keep: bool, version: str, gates: str) -> None:
+    """Run one burst of pods with and without the extender, then fail a GPU."""
+    try:
+        from extender.sandbox import acts, plane
+        from extender.sandbox.binaries import SandboxError
+    except ImportError as error:
+        advice = 'install this project with its sandbox extra, as in: pip install ".[sandbox]"'
+        raise output.Failure(f"the demo needs the package {error.name}: {advice}") from None
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        # The gate lets the demo play a kubelet that reports on its devices. It is on by default from 1.36.
+        with plane.Sandbox(version, f"ResourceHealthStatus=true,{gates}".rstrip(",")) as sandbox:
+            output.say("Started etcd, kube-apiserver and kube-controller-manager on loopback.")
+            extender = sandbox.start_extender()
+            sandbox.start_scheduler(configuration.scheduler(acts.STOCK, [], leader_elect=False))
+            extender.wait_until_ready()
+            ours = configuration.scheduler(acts.OURS, [configuration.extender(extender.url)], leader_elect=False)
+            sandbox.start_scheduler(ours)
+            output.say("Started a stock kube-scheduler, and another that calls dra-extender.")
+            asyncio.run(acts.perform(str(sandbox.kubeconfig), output.say, output.print_table))
+            if keep:
+                output.say()
+                output.say("The cluster is still running. In another terminal:")
+                output.say(f"  export KUBECONFIG={shlex.quote(str(sandbox.kubeconfig))}")
+                output.say(f"  {shlex.quote(str(sandbox.bin / 'kubectl'))} get pods -o wide")
+                output.say(f"  {shlex.quote(sys.executable)} -m extender nodes")
+                output.say("Press Ctrl-C to stop it.")
+                signal.pause()
+    except SandboxError as error:
+        raise output.Failure(str(error)) from None
+    except KeyboardInterrupt:
+        output.say("Stopped, and cleaned up.")
+        raise SystemExit(0 if keep else 130) from None

@@ -1,0 +1,132 @@
+"""`devices`: who holds each device, what it is worth, and whether it works."""
+
+from typing import Any
+
+import click
+
+from extender.cache.cluster import Cluster
+from extender.cli import options, output
+from extender.cli.snapshot import Source
+from policy.devices import health
+from policy.model import claims, kinds, quantity, quarantines, worth
+from policy.model.claims import Claim, Pick
+from policy.model.fields import Json
+from policy.model.slices import DeviceId
+
+_NO_HEALTH_SOURCE = (
+    "This cluster offers no health source: no taint, pod report or policy rule speaks of any device, "
+    "so every device is Unknown."
+)
+
+
+@click.command("devices")
+@options.source
+@click.option("--node", metavar="NAME", help="Only devices that this node reaches or uses.")
+@click.option("--driver", metavar="NAME", help="Only this driver's.")
+@click.option("--health", "state", type=click.Choice([health.HEALTHY, health.UNKNOWN, health.UNHEALTHY], False))
+@options.output
+def command(node: str | None, driver: str | None, state: str | None, form: str, **source: Any) -> None:
+    """Show each device with its holders, worth and health."""
+    cluster = Source(**source).load([kinds.TAINT_RULE]).cluster
+    everything = describe_all(cluster)
+    room = cluster.ledger.rooms.get(node or "")
+    reached = {(s.pool.id, name) for s in room.scene.shelves for name in s.catalog.by_name} if room else set()
+    report = {
+        "devices": [
+            described
+            for device, described in everything.items()
+            if (node in (None, described["node"]) or device in reached)
+            and driver in (None, described["driver"])
+            and state in (None, described["health"])
+        ],
+        "unmappedDrivers": cluster.inventory.unmapped_drivers(),
+        "healthSources": sorted({f.source for device in everything for f in cluster.inventory.find(device).findings}),
+        "ambiguousReports": sorted(line for lines in cluster.reports.ambiguous.values() for line in lines),
+    }
+    if form == "json":
+        output.print_json(report)
+    else:
+        _print(report)
+
+
+def describe_all(cluster: Cluster) -> dict[DeviceId, Json]:
+    held: dict[DeviceId, list[tuple[Claim, Pick]]] = {device: [] for device in cluster.inventory.devices()}
+    for claim in cluster.claims.items.values():
+        for pick in () if cluster.reports.owned(claim.quarantine) else claim.picks or ():
+            held.setdefault(pick.device, []).append((claim, pick))
+    return {device: _describe(cluster, device, held[device]) for device in sorted(held)}
+
+
+def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, Pick]]) -> Json:
+    item = cluster.inventory.find(device)
+    holders = [holder for claim, pick in held for holder in _holders(cluster, claim, pick)]
+    pool = cluster.inventory.pools.get(device.pool)
+    homes = [s.source.node for s in pool.shelves if device.name in s.catalog.by_name] if pool else []
+    identity = {k: v for claim, _ in held for s in claim.statuses if s.device == device for k, v in s.identity.items()}
+    for fact, names in claims.IDENTITY_ATTRIBUTES.items():
+        for name in names:
+            if (value := item.device.attributes.get(f"{device.pool.driver}/{name}")) is not None:
+                identity[fact] = str(value)
+    found = next((q for q in cluster.reports.quarantines_of(device) if not q.record.ended), None)
+    return {
+        **device.to_json(),
+        "node": next(filter(None, (*homes, *(holder["node"] for holder in holders))), None),
+        "listed": item.listed,
+        "worth": None if item.terms.worth is None else worth.describe(item.terms.worth),
+        "accounting": "mirrored" if item.terms.mirrored else "additive",
+        "health": item.health.state,
+        "source": item.health.source or None,
+        "message": item.health.message,
+        "quarantine": found
+        and {
+            "method": "Placeholder" if found.namespace else "TaintRule",
+            "name": found.name,
+            "since": found.since,
+            "expires": found.record.expires and quarantines.timestamp(found.record.expires),
+        },
+        "holders": holders,
+        **{fact: identity.get(fact) for fact in claims.IDENTITY_ATTRIBUTES},
+    }
+
+
+def _holders(cluster: Cluster, claim: Claim, pick: Pick) -> list[Json]:
+    users = (cluster.pods.items[uid] for uid in cluster.users.get(claim.key, ()))
+    pods = sorted(
+        (p for p in users if not p.finished and (p.node or any(map(p.is_consumer, claim.consumers)))), key=str
+    )
+    share = {
+        "claim": "/".join(claim.key),
+        "adminAccess": pick.admin,
+        "consumed": quantity.spell_all(pick.consumed or {}),
+    }
+    return [{"pod": str(pod), "node": pod.node or None, **share} for pod in pods] or [
+        {"pod": None, "node": None, **share}
+    ]
+
+
+def _print(report: Json) -> None:
+    output.print_table(("NODE", "DEVICE", "HELD BY", "WORTH", "HEALTH", "IDENTITY"), map(_row, report["devices"]))
+    notes = [f"Ambiguous, so no device is condemned: {line}" for line in report["ambiguousReports"]]
+    if report["unmappedDrivers"]:
+        notes.append(
+            f"Not counted, as nothing says what their devices are worth: {', '.join(report['unmappedDrivers'])}"
+        )
+    if not report["healthSources"]:
+        notes.append(_NO_HEALTH_SOURCE)
+    for line in ["", *notes] if notes else ():
+        output.say(line)
+
+
+def _row(device: Json) -> tuple[str | list[str], ...]:
+    state = [device["health"], *filter(None, [device["message"]])]
+    if quarantine := device["quarantine"]:
+        state.append(f"in quarantine until {quarantine['expires'] or 'the report goes'}")
+    values = ["no mapping"] if device["worth"] is None else output.pairs(device["worth"]) or ["nothing"]
+    return (
+        device["node"] or "(several)" if device["listed"] else device["node"] or "",
+        ["{driver}/{pool}/{device}".format(**device), *([] if device["listed"] else ["(in no slice)"])],
+        [holder["pod"] or f"claim {holder['claim']}" for holder in device["holders"]],
+        values + (["(mirrored)"] if device["accounting"] == "mirrored" else []),
+        state,
+        [device[fact] for fact in claims.IDENTITY_ATTRIBUTES if device[fact]],
+    )

@@ -1,0 +1,100 @@
+"""`serve`: its options. `service` runs it."""
+
+import ipaddress
+import socket
+from pathlib import Path
+
+import click
+import uvloop
+
+from extender.cli import files, options, service
+from extender.cli.service import Address, Settings
+from extender.telemetry import logs
+from extender.verbs.tls import RotatingContext, TlsFiles
+from policy.model.fields import Malformed
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _address(context: click.Context, option: click.Parameter, value: str) -> Address:
+    host, colon, port = value.rpartition(":")
+    if not colon or not port.isdecimal() or int(port) > 65535:
+        raise click.BadParameter("expected [HOST]:PORT")
+    return Address(host.strip("[]") or None, int(port))
+
+
+def _lease(context: click.Context, option: click.Parameter, value: str | None) -> tuple[str, str] | None:
+    namespace, _, name = (value or "").partition("/")
+    if value is not None and not (namespace and name):
+        raise click.BadParameter("expected NAMESPACE/NAME")
+    return (namespace, name) if value else None
+
+
+def _is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+@click.command("serve")
+@options.kubeconfig
+@options.policy
+@click.option("--listen", default="127.0.0.1:8888", show_default=True, callback=_address, help="Verbs and probes.")
+@click.option("--metrics-listen", default=":8889", show_default=True, callback=_address, help="Metrics and probes.")
+@click.option("--namespace", metavar="NS", help="For placeholder claims. Default: the pod's own, or the context's.")
+@click.option("--observe", is_flag=True, help="Pass every node, write only Bindings, and report what would be refused.")
+@click.option(
+    "--follow-lease",
+    metavar="NS/NAME",
+    callback=_lease,
+    help="Act only while our scheduler holds this Lease.",
+)
+@click.option("--identity", metavar="HOSTNAME", help="Our scheduler's host name. Default: this host's.")
+@click.option("--tls-cert", type=_FILE, help="The certificate with which to serve verbs.")
+@click.option("--tls-key", type=_FILE, help="Its key.")
+@click.option("--tls-client-ca", type=_FILE, help="Only clients that this CA signed may call.")
+@click.option(
+    "--insecure-listen",
+    is_flag=True,
+    help="Serve verbs beyond loopback without TLS: anyone can bind any pod.",
+)
+@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
+@click.pass_obj
+def command(
+    started: float,
+    /,
+    kubeconfig: str | None,
+    policy_file: str | None,
+    listen: Address,
+    metrics_listen: Address,
+    namespace: str | None,
+    observe: bool,
+    follow_lease: tuple[str, str] | None,
+    identity: str | None,
+    insecure_listen: bool,
+    log_level: str,
+    **tls: Path | None,
+) -> None:
+    """Answer a kube-scheduler's filter, prioritize, bind and preempt calls."""
+    paths = [path for option in ("tls_cert", "tls_key", "tls_client_ca") if (path := tls[option])]
+    if len(paths) not in (0, 3):
+        raise click.UsageError("--tls-cert, --tls-key and --tls-client-ca go together")
+    if not (paths or insecure_listen or _is_loopback(listen.host)):
+        raise click.UsageError(
+            "whoever reaches --listen can place any pod, so beyond loopback it needs mutual TLS "
+            "(--tls-cert, --tls-key and --tls-client-ca) or --insecure-listen"
+        )
+    if identity and not follow_lease:
+        raise click.UsageError("--identity needs --follow-lease")
+    policy = files.read_policy(policy_file)
+    try:
+        certificates = RotatingContext(TlsFiles(*paths)) if paths else None
+    except OSError as error:
+        raise Malformed(f"cannot use the TLS files: {error}") from None
+    logs.configure(log_level)
+    who = identity or socket.gethostname()
+    settings = Settings(
+        kubeconfig, policy_file, listen, metrics_listen, namespace, observe, follow_lease, who, certificates
+    )
+    uvloop.run(service.run(settings, policy, started))

@@ -1,0 +1,208 @@
+"""Puts the running extender together."""
+
+import asyncio
+import gc
+import signal
+import ssl
+import time
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import structlog
+from aiohttp import web
+
+from extender.cache.cluster import Cluster
+from extender.cache.desk import Desk
+from extender.cli import files, output
+from extender.controllers import backfill, leadership, quarantine, reloading
+from extender.controllers.census import Census
+from extender.controllers.nominating import Nominator
+from extender.controllers.preemption import Preemptor
+from extender.controllers.quarantine import Quarantiner
+from extender.controllers.waking import Waker
+from extender.kube import api as calls
+from extender.kube import discovery, permissions
+from extender.kube.api import Api
+from extender.kube.discovery import Discovery
+from extender.kube.gate import Gate
+from extender.kube.informer import Informer
+from extender.kube.lease import LEASE, Tenure
+from extender.telemetry.events import Events
+from extender.telemetry.metrics import Metrics
+from extender.verbs import app
+from extender.verbs.bind import Binder
+from extender.verbs.context import Context
+from extender.verbs.tls import RotatingContext
+from policy.config.settings import Policy
+from policy.devices import selectors
+from policy.model import kinds
+
+WATCHED = [kind for kind in kinds.BY_NAME.values() if kind is not kinds.TEMPLATE]
+_SLOW_COLLECTION_SECONDS = 0.005
+_FLUSH_SECONDS = 2
+
+log = structlog.get_logger()
+
+
+class Address(NamedTuple):
+    host: str | None
+    port: int
+
+
+class Settings(NamedTuple):
+    kubeconfig: str | None
+    policy_file: str | None
+    listen: Address
+    metrics_listen: Address
+    namespace: str | None
+    observe: bool
+    lease: tuple[str, str] | None
+    identity: str
+    certificates: RotatingContext | None
+
+
+async def run(settings: Settings, policy: Policy, started: float) -> None:
+    """Until SIGTERM or SIGINT, and then until the binds in flight have finished."""
+    selectors.environment()
+    freeze_survivors_of_slow_collections()
+    async with calls.connect(settings.kubeconfig) as api, AsyncExitStack() as stack:
+        service = Service(api, settings, policy)
+        tls = settings.certificates.listening if settings.certificates else None
+        await _listen(stack, app.monitoring_app(service.context, service.census.scrape), settings.metrics_listen)
+        verbs = await _listen(
+            stack, app.verbs_app(service.context, service.binder, settings.observe), settings.listen, tls
+        )
+        await service.check()
+
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        tasks = [asyncio.create_task(job) for job in (stop.wait(), *service.jobs(started))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()  # A job never ends, so if one has, we must not go on without it.
+            log.info("stopping")
+            await verbs.cleanup()
+            await service.binder.drain()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(service.context.events.flush(), _FLUSH_SECONDS)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Service:
+    def __init__(self, api: Api, settings: Settings, policy: Policy) -> None:
+        self.api, self.settings = api, settings
+        self.namespace = settings.namespace or api.namespace
+        self.cluster = Cluster(policy, [self.namespace])
+        self.desk = Desk(self.cluster)
+        self.discovery = Discovery(api)
+        self.gate = Gate(tenure=Tenure(settings.lease[1], settings.identity) if settings.lease else None)
+        self.metrics, events = Metrics(), Events(api.post)
+        self.quarantiner = Quarantiner(api, self.cluster, self.gate, events, self.namespace, self.discovery)
+        self.context = Context(api, self.desk, self.gate, self.metrics, events, self.quarantiner.withhold)
+        self.binder = Binder(self.context)
+        self.census = Census(self.desk, self.gate, self.metrics, self.binder.statuses, settings.observe)
+        self.cluster.landed = self.census.note_landing
+
+    async def check(self) -> None:
+        """Fails, naming the cause, if we could not do our job on this cluster."""
+        server, policy = await self.discovery.first(), self.cluster.policy
+        self.cluster.minor = server.minor
+        if policy.quarantine_method == "TaintRule" and not server.taint_rules:
+            raise output.Failure("health.method is TaintRule, but this API server does not serve DeviceTaintRules")
+        needed = permissions.to_watch(WATCHED, server, self.settings.lease)
+        if not self.settings.observe:
+            taints = quarantine.uses_taint_rules(policy.quarantine_method, server)
+            needed += permissions.to_enforce(server, self.namespace, policy.preempts, taints)
+        if missing := await discovery.patiently(lambda: discovery.denied(self.api, needed)):
+            raise output.Failure(f"forbidden: dra-extender lacks the permission to {', '.join(map(str, missing))}")
+        log.info(
+            "starting",
+            kubernetes=f"1.{server.minor}",
+            namespace=self.namespace,
+            observe=self.settings.observe,
+        )
+
+    def jobs(self, started: float) -> list[Coroutine[Any, Any, object]]:
+        api, settings, gate = self.api, self.settings, self.gate
+        gate.informers = self._informers()
+        jobs: list[Coroutine[Any, Any, object]] = [
+            *(informer.run() for informer in gate.informers if informer.kind is not kinds.POD),
+            leadership.watch_pods(gate, started),
+            leadership.lead(gate, started, self._take_over),
+            api.keep_fresh(),
+            self.discovery.follow(lambda server: setattr(self.cluster, "minor", server.minor)),
+            self.binder.sweep(),
+        ]
+        if settings.policy_file:
+            load = partial(files.read_policy, settings.policy_file)
+            jobs.append(reloading.follow_policy(Path(settings.policy_file), load, self.cluster, gate, self.metrics))
+        if settings.certificates:
+            jobs.append(reloading.follow_certificates(settings.certificates.files, settings.certificates.reload))
+        if not settings.observe:
+            events = self.context.events
+            nominator = Nominator(api, self.desk, self.metrics)
+            preemptor = Preemptor(api, self.desk, gate, nominator, events, self.metrics)
+            waker = Waker(api, self.desk, gate, nominator, preemptor)
+            jobs += [events.run(), waker.run(), self.quarantiner.run(), backfill.run(api, self.cluster, gate)]
+        return jobs
+
+    def _informers(self) -> list[Informer]:
+        informers = [
+            Informer(
+                self.api,
+                kind,
+                self.cluster.stores[kind.name],
+                partial(self.discovery.path, kind),
+                odd=self.metrics.skipped.labels(kind.name).inc,
+            )
+            for kind in WATCHED
+        ]
+        if self.settings.lease and self.gate.tenure:
+            namespace, name = self.settings.lease
+            only: calls.Query = {"fieldSelector": f"metadata.name={name}"}
+            informers.append(Informer(self.api, LEASE, self.gate.tenure, partial(calls.path, LEASE, namespace), only))
+        return informers
+
+    def _take_over(self) -> None:
+        if not self.settings.observe:
+            self.desk.resume()
+            self.quarantiner.take_over()
+
+
+async def _listen(
+    stack: AsyncExitStack, application: web.Application, address: Address, tls: ssl.SSLContext | None = None
+) -> web.AppRunner:
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=25)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    try:
+        await web.TCPSite(runner, *address, ssl_context=tls, backlog=1024).start()
+    except OSError as error:
+        raise output.Failure(f"cannot listen on {address.host or ''}:{address.port}: {error.strerror}") from None
+    return runner
+
+
+def freeze_survivors_of_slow_collections() -> None:
+    """A full collection walks every object, and a large cache has millions.
+
+    The cache holds no cycles that it does not break itself, so what survives a slow collection is
+    exempted from later ones. Reference counting still frees it.
+    """
+    began = 0.0
+
+    def watch(phase: str, info: dict[str, int]) -> None:
+        nonlocal began
+        if phase == "start":
+            began = time.perf_counter()
+        elif info["generation"] == 2 and time.perf_counter() - began > _SLOW_COLLECTION_SECONDS:
+            gc.freeze()
+
+    gc.freeze()
+    gc.callbacks.append(watch)

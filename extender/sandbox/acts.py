@@ -1,0 +1,133 @@
+"""The demo's two acts. Every figure shown is read back from the API server."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from extender.kube import api as calls
+from extender.sandbox import client as sandbox_client
+from extender.sandbox import objects
+from extender.sandbox.client import Client, until
+from policy.model import kinds, quarantines
+from policy.model.fields import Json
+
+STOCK, OURS = "stock", "dra-extender"
+_NODES, _CPUS, _PODS, _SIZE = 10, 16, 40, 4
+_CPU, _GPU = "dra.cpu", "gpu.nvidia.com"
+_QUIET_SECONDS = 2.5
+
+Table = Callable[[Sequence[str], Sequence[Sequence[str]]], None]
+
+
+async def perform(kubeconfig: str, say: Callable[[str], None], table: Table) -> None:
+    async with calls.connect(kubeconfig) as api:
+        stage = _Stage(Client(api), say, table)
+        await stage.overcommit()
+        await stage.failing_gpu()
+
+
+@dataclass
+class _Stage:
+    client: Client
+    say: Callable[[str], None]
+    table: Table
+
+    async def overcommit(self) -> None:
+        self.say("")
+        self.say(f"Act 1. Each scheduler gets {_NODES} nodes of {_CPUS} CPUs, {_PODS} pods that request {_SIZE} CPUs,")
+        self.say(f"and {_PODS} pods that claim {_SIZE} CPUs from the DRA driver {_CPU}.")
+        await self.client.create_all(
+            [objects.device_class(_CPU), objects.template("cpus", objects.request(_CPU, _SIZE))]
+        )
+        for scheduler in (STOCK, OURS):
+            await self.client.create_all(_nodes(scheduler))
+            await self.client.create_all(_burst(scheduler))
+        pods = await self._settled()
+        requested: Counter[str] = Counter()
+        claimed: Counter[str] = Counter()
+        for pod in pods:
+            if node := pod["spec"].get("nodeName"):
+                requested[node] += int(pod["spec"]["containers"][0]["resources"].get("requests", {}).get("cpu", 0))
+                claimed[node] += len(await self.client.devices_of(pod))
+
+        def cell(node: str) -> str:
+            used = requested[node] + claimed[node]
+            verdict = "  OVERCOMMITTED" if used > _CPUS else ""
+            return f"{used}/{_CPUS} ({requested[node]:2} + {claimed[node]:2} claimed){verdict}"
+
+        self.say("")
+        rows = [(str(n), cell(f"{STOCK}-{n}"), cell(f"{OURS}-{n}")) for n in range(_NODES)]
+        self.table(("NODE", "STOCK SCHEDULER", "WITH DRA-EXTENDER"), rows)
+        waiting = Counter(_cause(pod) for pod in pods if not pod["spec"].get("nodeName"))
+        self.say("")
+        for cause, count in waiting.most_common():
+            self.say(f"{count} pods wait: {cause}")
+
+    async def _settled(self) -> list[Json]:
+        """Once each pod is bound or rejected, and stays so."""
+
+        async def at_rest() -> list[Json] | None:
+            before = await self.client.all(kinds.POD)
+            if not all(pod["spec"].get("nodeName") or sandbox_client.failure(pod) for pod in before):
+                return None
+            await asyncio.sleep(_QUIET_SECONDS)
+            after = await self.client.all(kinds.POD)
+            return after if [p["spec"] for p in before] == [p["spec"] for p in after] else None
+
+        return await until(at_rest, "the burst to settle", 180)
+
+    async def failing_gpu(self) -> None:
+        client = self.client
+        self.say("")
+        self.say("Act 2. A node has two GPUs, and the allocator always takes the first free one.")
+        gpus = objects.resource_slice("gpu-node", _GPU, [objects.device("gpu-0"), objects.device("gpu-1")])
+        setting = [
+            objects.node("gpu-node"),
+            gpus,
+            objects.device_class(_GPU),
+            objects.template("gpu", objects.request(_GPU)),
+        ]
+        await client.create_all(setting)
+
+        first, broken = await self._gpu_pod("trainer-1")
+        (claim,) = await client.claims_of(first)
+        cdi_id = f"k8s.{_GPU}/claim={claim['metadata']['uid']}-{broken}"
+        await client.set_status(first, objects.health_status("gpu", cdi_id, "Unhealthy"))
+        self.say(f"  The kubelet reports {broken} Unhealthy.")
+        await until(lambda: client.all(kinds.CLAIM, labelSelector=quarantines.KEY), "the quarantine")
+        self.say(f"  dra-extender quarantines {broken}.")
+        await client.delete(first)
+        await until(lambda: self._is_gone(claim), "the claim to be deleted")
+        self.say("  trainer-1 is deleted, and the report goes with it.")
+        await self._gpu_pod("trainer-2")
+
+    async def _gpu_pod(self, name: str) -> tuple[Json, str]:
+        await self.client.create(objects.pod(name, templates=["gpu"], scheduler=OURS))
+        pod = await self.client.bound(name)
+        (device,) = await self.client.devices_of(pod)
+        self.say(f"  {name} gets {device}.")
+        return pod, device
+
+    async def _is_gone(self, obj: Json) -> bool:
+        return await self.client.api.find(sandbox_client.path_of(obj)) is None
+
+
+def _nodes(scheduler: str) -> Iterator[Json]:
+    for name in (f"{scheduler}-{n}" for n in range(_NODES)):
+        yield objects.node(name, _CPUS, labels={"pool": scheduler})
+        yield objects.resource_slice(name, _CPU, [objects.device(f"cpudev{n:03}") for n in range(_CPUS)])
+
+
+def _burst(scheduler: str) -> Iterator[Json]:
+    for n in range(_PODS):
+        pool = {"pool": scheduler}
+        yield objects.pod(f"{scheduler}-claim-{n}", templates=["cpus"], scheduler=scheduler, nodeSelector=pool)
+        yield objects.pod(f"{scheduler}-plain-{n}", _SIZE, scheduler=scheduler, nodeSelector=pool)
+
+
+def _cause(pod: Json) -> str:
+    message = sandbox_client.failure(pod)
+    ours = re.search(r"Insufficient \S+, counting claims", message)
+    return ours[0] if ours else message
