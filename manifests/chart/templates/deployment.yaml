@@ -1,0 +1,125 @@
+{{- if eq .Values.mode "secondScheduler" }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "metadata" . | nindent 2 }}
+data:
+  scheduler.yaml: |
+    {{- include "schedulerConfig" . | nindent 4 }}
+  policy.yaml: |
+    {{- toYaml .Values.policy | nindent 4 }}
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: dra-extender
+value: 1000000000
+description: The scheduler that dra-extender's pods depend on.
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "labels" . | nindent 6 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels:
+      {{- include "labels" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "labels" . | nindent 8 }}
+      annotations:
+        # The scheduler reads its configuration only at start. The extender reloads its policy.
+        checksum/scheduler: {{ include "schedulerConfig" . | sha256sum }}
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      schedulerName: default-scheduler  # Never our own, or nothing could start us.
+      serviceAccountName: dra-extender
+      priorityClassName: dra-extender
+      terminationGracePeriodSeconds: 60
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    {{- include "labels" . | nindent 20 }}
+      containers:
+        - name: kube-scheduler
+          image: "{{ .Values.scheduler.image.repository }}:{{ include "schedulerTag" . }}"
+          command:
+            - kube-scheduler
+            - --config=/etc/dra-extender/scheduler.yaml
+            {{- range $gate, $on := .Values.scheduler.featureGates }}
+            - --feature-gates={{ $gate }}={{ $on }}
+            {{- end }}
+          livenessProbe:
+            httpGet: {path: /livez, port: 10259, scheme: HTTPS}
+            initialDelaySeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: 10259, scheme: HTTPS}
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.scheduler.resources }}
+          {{- include "securityContext" . | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/dra-extender, readOnly: true}
+        {{- with .Values.extender }}
+        {{- if .enabled }}
+        - name: extender
+          image: "{{ .image.repository }}:{{ .image.tag | default $.Chart.AppVersion }}"
+          imagePullPolicy: {{ .image.pullPolicy }}
+          args:
+            - serve
+            - --policy=/etc/dra-extender/policy.yaml
+            - --follow-lease={{ $.Release.Namespace }}/dra-extender
+            - --log-level={{ .logLevel }}
+            {{- if .observe }}
+            - --observe
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 8889}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            initialDelaySeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: {{ toJson .resources }}
+          {{- include "securityContext" . | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/dra-extender, readOnly: true}
+        {{- end }}
+        {{- end }}
+      volumes:
+        - name: config
+          configMap: {name: dra-extender}
+{{- end }}

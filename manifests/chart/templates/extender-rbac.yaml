@@ -1,0 +1,63 @@
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: dra-extender
+rules:
+  # The ledger.
+  - {apiGroups: [""], resources: [nodes, pods, resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, devicetaintrules, resourceclaims, resourceslices]
+    verbs: [list, watch]
+  # Bind.
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
+  {{- if not .Values.extender.observe }}
+  # The annotation, the status entries, nominations and preemption.
+  - {apiGroups: [""], resources: [pods, pods/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
+  # Freeing a refused pod's claims, and allocating placeholders. From 1.36 that needs both.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
+  # Quarantine, where DeviceTaintRules are the method.
+  - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [create, patch, delete]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: dra-extender
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dra-extender}
+{{ include "subjects" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "metadata" . | nindent 2 }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [dra-extender], verbs: [list, watch]}
+  {{- if not .Values.extender.observe }}
+  # Quarantine, where placeholders are the method.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create, patch, delete]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "metadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dra-extender}
+{{ include "subjects" . }}
+{{- if eq .Values.mode "selfManaged" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: dra-extender-lease, namespace: kube-system}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [kube-scheduler], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: dra-extender-lease, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dra-extender-lease}
+{{ include "subjects" . }}
+{{- end }}

@@ -1,0 +1,55 @@
+# secondScheduler: a Deployment of kube-scheduler with the extender beside it.
+# selfManaged: only the permissions, for the static pod in manifests/self-managed.
+mode: secondScheduler
+
+# Renders the Namespace too. With Helm itself, use --create-namespace instead.
+createNamespace: false
+
+# The spec.schedulerName of the pods to place.
+schedulerName: dra-extender
+replicas: 2
+
+extender:
+  # false is the emergency exit: the same scheduler name and Lease, with no extender.
+  enabled: true
+  # Pass every node, and report what would have been refused.
+  observe: false
+  # No image is published: build the Dockerfile, push it, and name it here.
+  image:
+    repository: dra-extender
+    tag: ""  # Default: the chart's appVersion.
+    pullPolicy: IfNotPresent
+  logLevel: info
+  weight: 3
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+    limits: {memory: 1Gi}
+
+scheduler:
+  image:
+    repository: registry.k8s.io/kube-scheduler
+    tag: ""  # Default: the cluster's version.
+  # Must agree with the API server's, as in {DRAConsumableCapacity: true}.
+  featureGates: {}
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+
+# The policy file. A change takes effect without a restart.
+policy:
+  version: 1
+
+imagePullSecrets: []
+nodeSelector: {}
+tolerations: []
+podAnnotations:
+  prometheus.io/scrape: "true"
+  prometheus.io/port: "8889"
+
+admission:
+  # The key of the NoSchedule taint on the nodes that only our scheduler should fill.
+  poolTaint: dra-extender/pool
+  # Refuse pods that have claims, or tolerate that taint, but name another scheduler.
+  validate: false
+  exemptNamespaces: [kube-system]
+  # Set our scheduler and that toleration in namespaces labelled dra-extender/schedule=true.
+  mutate: false

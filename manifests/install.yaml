@@ -1,0 +1,271 @@
+# Rendered from manifests/chart by `make manifests`. Set both images before applying it.
+---
+# Source: dra-extender/templates/deployment.yaml
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: dra-extender
+value: 1000000000
+description: The scheduler that dra-extender's pods depend on.
+---
+# Source: dra-extender/templates/namespace.yaml
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: "dra-extender"
+  labels:
+    app.kubernetes.io/name: dra-extender
+    pod-security.kubernetes.io/enforce: restricted
+
+---
+# Source: dra-extender/templates/deployment.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: dra-extender
+  namespace: "dra-extender"
+  labels:
+    app.kubernetes.io/name: dra-extender
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: dra-extender
+---
+# Source: dra-extender/templates/scheduler-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: dra-extender
+  namespace: "dra-extender"
+  labels:
+    app.kubernetes.io/name: dra-extender
+---
+# Source: dra-extender/templates/deployment.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: dra-extender
+  namespace: "dra-extender"
+  labels:
+    app.kubernetes.io/name: dra-extender
+data:
+  scheduler.yaml: |
+    apiVersion: kubescheduler.config.k8s.io/v1
+    kind: KubeSchedulerConfiguration
+    leaderElection:
+      leaderElect: true
+      resourceNamespace: "dra-extender"
+      resourceName: dra-extender
+    profiles:
+      - schedulerName: "dra-extender"
+    extenders:
+      - urlPrefix: http://127.0.0.1:8888
+        filterVerb: filter
+        prioritizeVerb: prioritize
+        bindVerb: bind
+        preemptVerb: preempt
+        weight: 3
+        nodeCacheCapable: true
+        ignorable: false
+        httpTimeout: 30s
+  policy.yaml: |
+    version: 1
+---
+# Source: dra-extender/templates/extender-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: dra-extender
+rules:
+  # The ledger.
+  - {apiGroups: [""], resources: [nodes, pods, resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, devicetaintrules, resourceclaims, resourceslices]
+    verbs: [list, watch]
+  # Bind.
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
+  # The annotation, the status entries, nominations and preemption.
+  - {apiGroups: [""], resources: [pods, pods/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
+  # Freeing a refused pod's claims, and allocating placeholders. From 1.36 that needs both.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
+  # Quarantine, where DeviceTaintRules are the method.
+  - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [create, patch, delete]}
+---
+# Source: dra-extender/templates/extender-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: dra-extender
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dra-extender}
+subjects:
+  - {kind: ServiceAccount, name: dra-extender, namespace: "dra-extender"}
+---
+# Source: dra-extender/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: dra-extender-kube-scheduler
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:kube-scheduler"}
+subjects:
+  - {kind: ServiceAccount, name: dra-extender, namespace: "dra-extender"}
+---
+# Source: dra-extender/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: dra-extender-volume-scheduler
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:volume-scheduler"}
+subjects:
+  - {kind: ServiceAccount, name: dra-extender, namespace: "dra-extender"}
+---
+# Source: dra-extender/templates/extender-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: dra-extender
+  namespace: "dra-extender"
+  labels:
+    app.kubernetes.io/name: dra-extender
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [dra-extender], verbs: [list, watch]}
+  # Quarantine, where placeholders are the method.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create, patch, delete]}
+---
+# Source: dra-extender/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: dra-extender-scheduler, namespace: "dra-extender"}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [dra-extender], verbs: [get, update]}
+---
+# Source: dra-extender/templates/extender-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: dra-extender
+  namespace: "dra-extender"
+  labels:
+    app.kubernetes.io/name: dra-extender
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dra-extender}
+subjects:
+  - {kind: ServiceAccount, name: dra-extender, namespace: "dra-extender"}
+
+---
+# Source: dra-extender/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: dra-extender-authentication, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
+subjects:
+  - {kind: ServiceAccount, name: dra-extender, namespace: "dra-extender"}
+---
+# Source: dra-extender/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: dra-extender-scheduler, namespace: "dra-extender"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dra-extender-scheduler}
+subjects:
+  - {kind: ServiceAccount, name: dra-extender, namespace: "dra-extender"}
+
+---
+# Source: dra-extender/templates/deployment.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: dra-extender
+  namespace: "dra-extender"
+  labels:
+    app.kubernetes.io/name: dra-extender
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: dra-extender
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: dra-extender
+      annotations:
+        # The scheduler reads its configuration only at start. The extender reloads its policy.
+        checksum/scheduler: 730149a70bcdc9751590313a5448fa9a0f51699996dfbe359e4bae261f395964
+        prometheus.io/port: "8889"
+        prometheus.io/scrape: "true"
+    spec:
+      schedulerName: default-scheduler  # Never our own, or nothing could start us.
+      serviceAccountName: dra-extender
+      priorityClassName: dra-extender
+      terminationGracePeriodSeconds: 60
+      imagePullSecrets: []
+      nodeSelector: {}
+      tolerations: []
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    app.kubernetes.io/name: dra-extender
+      containers:
+        - name: kube-scheduler
+          image: "registry.k8s.io/kube-scheduler:v1.34.3"
+          command:
+            - kube-scheduler
+            - --config=/etc/dra-extender/scheduler.yaml
+          livenessProbe:
+            httpGet: {path: /livez, port: 10259, scheme: HTTPS}
+            initialDelaySeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: 10259, scheme: HTTPS}
+            timeoutSeconds: 5
+          resources: {"requests":{"cpu":"250m","memory":"256Mi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/dra-extender, readOnly: true}
+        - name: extender
+          image: "dra-extender:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - serve
+            - --policy=/etc/dra-extender/policy.yaml
+            - --follow-lease=dra-extender/dra-extender
+            - --log-level=info
+          ports:
+            - {name: metrics, containerPort: 8889}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            initialDelaySeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: {"limits":{"memory":"1Gi"},"requests":{"cpu":"250m","memory":"256Mi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/dra-extender, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: dra-extender}
