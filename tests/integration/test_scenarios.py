@@ -1,0 +1,11 @@
+import pytest
+
+from tests.support.scenarios import *  # noqa: F403
+
+pytestmark = pytest.mark.gates("health")
+
+
+@pytest.fixture
+async def stage(world):
+    await world.start()
+    return world

@@ -1,0 +1,47 @@
+"""Renders the Helm chart. Run as a module, it prints manifests/install.yaml."""
+
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from extender.sandbox import binaries
+
+ROOT = Path(__file__).parents[2]
+MANIFESTS = ROOT / "manifests"
+HEADER = "# Rendered from manifests/chart by `make manifests`. Set both images before applying it.\n"
+
+
+def tool(name, spec=None):
+    return binaries.install(name, [spec or name]) / name
+
+
+def helm():
+    return tool("helm", "kubernetes-helm")
+
+
+def render_text(*settings, version="v1.34.3"):
+    command = [helm(), "template", "dra-extender", MANIFESTS / "chart", "--namespace=dra-extender"]
+    command += [f"--kube-version={version}", "--set=createNamespace=true", *(f"--set={s}" for s in settings)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def render(*settings, **options):
+    return load(render_text(*settings, **options))
+
+
+def load(text):
+    return [document for document in yaml.safe_load_all(text) if document]
+
+
+def installed():
+    return load((MANIFESTS / "install.yaml").read_text())
+
+
+def only(objects, kind):
+    (found,) = (obj for obj in objects if obj["kind"] == kind)
+    return found
+
+
+if __name__ == "__main__":
+    print(HEADER + render_text(), end="")

@@ -1,0 +1,172 @@
+"""What a test does to a cluster, and what it then checks, whether the cluster is a sandbox or kind."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+
+from kubernetes.utils import parse_quantity
+
+from extender.kube import api as calls
+from extender.kube.errors import ApiError
+from extender.sandbox import objects
+from extender.sandbox.client import Client, failure, path_of, results, until
+from policy.model import kinds, quarantines
+
+CPU, GPU = "dra.cpu", "gpu.nvidia.com"
+NAMESPACES = ("default", "team")
+EVENT = kinds.POD._replace(name="Event", plural="events")
+LABEL = {"stage": "true"}
+
+
+class Stage(Client):
+    """A `dra.cpu` device is one CPU, and claim pods request none, so usage can be checked by plain counting."""
+
+    async def cpu_nodes(self, *names, cpus=16, devices=None):
+        made = [objects.node(name, cpus, labels=LABEL) for name in names]
+        listed = [objects.device(f"cpudev{n:03}") for n in range(cpus if devices is None else devices)]
+        await self.create_all(made + [objects.resource_slice(name, CPU, listed) for name in names if listed])
+        await self.ensure(objects.device_class(CPU))
+
+    async def gpu_node(self, name, *devices):
+        devices = devices or (objects.device("gpu-0"), objects.device("gpu-1"))
+        await self.create_all([objects.node(name, labels=LABEL), objects.resource_slice(name, GPU, devices)])
+        await self.ensure(objects.device_class(GPU))
+        await self.ensure(objects.template("gpu", objects.request(GPU)))
+
+    async def ensure(self, obj):
+        try:
+            await self.create(obj)
+        except ApiError as error:
+            if error.status != 409:
+                raise
+
+    async def add(self, name, cpu=0, claimed=0, namespace="default", **more):
+        """A pod that requests `cpu` CPUs, and claims `claimed` through a template."""
+        if claimed:
+            await self.ensure(objects.template(f"cpus-{claimed}", objects.request(CPU, claimed), namespace=namespace))
+            more["templates"] = [f"cpus-{claimed}"]
+        # A real cluster has nodes of its own, and taints those without a kubelet.
+        spec = {"nodeSelector": LABEL, "tolerations": [{"operator": "Exists"}], **more}
+        return await self.create(objects.pod(name, cpu, namespace=namespace, **spec))
+
+    async def place(self, name, cpu=0, claimed=0, namespace="default", **more):
+        await self.add(name, cpu, claimed, namespace, **more)
+        return await self.bound(name, namespace)
+
+    async def burst(self, pairs, size=4, prefix=""):
+        for n in range(pairs):
+            await asyncio.gather(self.add(f"{prefix}claim-{n}", claimed=size), self.add(f"{prefix}plain-{n}", size))
+
+    async def run(self, pod):
+        return await self.set_status(pod, {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]})
+
+    async def report(self, pod, health, resource_id=None):
+        (claim,), (device,) = await self.claims_of(pod), await self.devices_of(pod)
+        resource_id = resource_id or f"k8s.{GPU}/claim={claim['metadata']['uid']}-{device}"
+        alias = pod["spec"]["resourceClaims"][0]["name"]
+        await self.set_status(pod, objects.health_status(alias, resource_id, health))
+
+    async def remove(self, pod):
+        """Deletes the pod, and waits until its claims have let their devices go."""
+        claims = await self.claims_of(pod)
+        await self.delete(pod)
+
+        async def released():
+            return not any([results(await self.api.find(path_of(claim)) or {}) for claim in claims])
+
+        await until(released, "the claims to be released")
+
+    async def rejected(self, name, cause, namespace="default"):
+        async def seen():
+            pod = await self.pod(name, namespace)
+            assert not pod["spec"].get("nodeName"), f"{name} was bound"
+            message = failure(pod)
+            return cause in message and "nodes are available" in message and pod
+
+        return await until(seen, f"{name} to be rejected for {cause}")
+
+    async def pods(self):
+        return [pod for namespace in NAMESPACES for pod in await self.all(kinds.POD, namespace)]
+
+    async def terminating(self):
+        return sorted(pod["metadata"]["name"] for pod in await self.pods() if "deletionTimestamp" in pod["metadata"])
+
+    async def events(self, reason):
+        return [event for event in await self.all(EVENT) if event["reason"] == reason]
+
+    async def quarantines(self):
+        found = await self.all(kinds.CLAIM, labelSelector=quarantines.KEY)
+        if where := await self._taint_rules():
+            found += (await self.api.get(where, {"labelSelector": quarantines.KEY}))["items"]
+        return found
+
+    async def usage(self):
+        """CPUs in use on each node, worked out without any of the extender's accounting."""
+        pods = [p for p in await self.pods() if p["spec"].get("nodeName") and p["status"]["phase"] != "Succeeded"]
+        bound = {pod["metadata"]["uid"]: pod["spec"]["nodeName"] for pod in pods}
+        used, taken = Counter(), Counter()
+        for pod in pods:
+            requests = pod["spec"]["containers"][0]["resources"].get("requests", {})
+            used[pod["spec"]["nodeName"]] += parse_quantity(requests.get("cpu", 0))
+        for claim in await self.all(kinds.CLAIM):
+            for node in {bound.get(c["uid"]) for c in claim.get("status", {}).get("reservedFor", [])} - {None}:
+                used[node] += sum(result["driver"] == CPU for result in results(claim))
+                taken.update((r["driver"], r["pool"], r["device"]) for r in results(claim) if "shareID" not in r)
+        assert max(taken.values(), default=1) == 1, f"a device went to two pods: {taken.most_common(1)}"
+        return dict(used)
+
+    async def fills(self, expected, seconds=120):
+        """Usage reaches exactly this, never passing it, and stays there once every pod has been tried."""
+
+        async def reached():
+            usage = await self.usage()
+            assert all(amount <= expected[node] for node, amount in usage.items()), usage
+            return usage == expected
+
+        async def tried():
+            return all(p["spec"].get("nodeName") or "nodes are available" in failure(p) for p in await self.pods())
+
+        await until(reached, f"usage to reach {expected}", seconds)
+        await until(tried, "every pod to be tried", seconds)
+        assert await reached()
+
+    async def wipe(self):
+        now = {"gracePeriodSeconds": 0}
+        for namespace in NAMESPACES:
+            for kind in (kinds.POD, kinds.TEMPLATE, kinds.QUOTA, kinds.BUDGET):
+                await self.api.call("DELETE", calls.path(kind, namespace), now, seconds=120)
+        await self.api.call("DELETE", calls.path(kinds.SLICE), seconds=120)
+        await self.api.call("DELETE", calls.path(kinds.NODE), query={"labelSelector": "stage"}, seconds=120)
+        for where in filter(None, (calls.path(kinds.CLASS), await self._taint_rules())):
+            await self.api.call("DELETE", where)
+        await until(self._no_claims_remain, "the claims to go")
+        for namespace in (*NAMESPACES, "dra-extender"):
+            await self.api.call("DELETE", calls.path(EVENT, namespace), seconds=120)
+
+    async def _no_claims_remain(self):
+        claims = await self.all(kinds.CLAIM)
+        for claim in claims:
+            with suppress(ApiError):
+                await self.api.patch(path_of(claim), {"metadata": {"finalizers": None}})
+                await self.delete(claim)
+        return not claims
+
+    async def _taint_rules(self):
+        for version in ("v1", "v1beta2", "v1alpha3"):
+            if await self.api.find(where := calls.path(kinds.TAINT_RULE._replace(version=version))):
+                return where
+        return None
+
+
+def foundations():
+    """What every test cluster is given once."""
+    priorities = [
+        {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": name}, **more}
+        for name, more in {
+            "low": {"value": 10},
+            "mid": {"value": 100},
+            "high": {"value": 1000},
+            "polite": {"value": 1000, "preemptionPolicy": "Never"},
+        }.items()
+    ]
+    return [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "team"}}, *priorities]

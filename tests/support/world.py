@@ -1,0 +1,165 @@
+"""A sandbox as one test sees it: with its own extenders, schedulers and proxies."""
+
+import asyncio
+import json
+import os
+import sys
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from extender.sandbox import binaries, objects
+from extender.sandbox.client import path_of, until
+from extender.sandbox.plane import Sandbox
+from extender.verbs import configuration
+from tests.support import chart
+from tests.support.proxy import Proxy
+from tests.support.stage import CPU, Stage, foundations
+
+VERSION = os.environ.get("SANDBOX_KUBERNETES", binaries.DEFAULT_VERSION)
+MINOR = int(VERSION.split(".")[1])
+HOME = "dra-extender"
+LEAST_PRIVILEGED = "extender-only"
+"""A service account with the extender's roles, and none of the scheduler's."""
+
+_BETA = ["DRAConsumableCapacity", "DRADeviceTaints", "DRAPartitionableDevices", "DRAExtendedResource"]
+_BETA += ["ResourceHealthStatus", *(["DRADeviceTaintRules"] if MINOR > 34 else [])]
+
+
+def new_sandbox(profile):
+    """`default` has no gate set. `beta` has what 1.37 has on by default."""
+    gates, apis = {
+        "default": ([], ""),
+        "health": (["ResourceHealthStatus"], ""),
+        "beta": (_BETA, "resource.k8s.io/v1alpha3=true" if MINOR < 37 else ""),
+        "gate": (["DRANodeAllocatableResources"], ""),
+        "mutating": (["MutatingAdmissionPolicy"], "admissionregistration.k8s.io/v1beta1=true"),
+    }[profile]
+    return Sandbox(VERSION, ",".join(f"{gate}=true" for gate in gates), [f"--runtime-config={apis}"] if apis else [])
+
+
+class World(Stage):
+    def __init__(self, api, sandbox):
+        super().__init__(api)
+        self.sandbox = sandbox
+        self.http = aiohttp.ClientSession()
+        self.processes, self.extenders, self.proxies = [], [], []
+
+    async def found(self):
+        """Installs the shipped permissions."""
+        account = {"kind": "ServiceAccount", "name": LEAST_PRIVILEGED, "namespace": HOME}
+        for obj in (*foundations(), *chart.installed()):
+            if obj["kind"].endswith("RoleBinding") and obj["metadata"]["name"] == HOME:
+                obj["subjects"].append(account)
+            await self.create(obj)
+        await self.create({"apiVersion": "v1", "kind": account.pop("kind"), "metadata": account})
+
+    async def close(self):
+        for process in self.processes:
+            process.kill()
+        for proxy in self.proxies:
+            await proxy.stop()
+        await self.http.close()
+        for extender in self.extenders:
+            log = extender.process.log.read_text()
+            print(log[-6000:])
+            assert "Traceback" not in log
+
+    async def token(self, account=LEAST_PRIVILEGED):
+        where = f"/api/v1/namespaces/{HOME}/serviceaccounts/{account}/token"
+        return (await self.api.post(where, {"spec": {}}))["status"]["token"]
+
+    async def proxy(self):
+        self.proxies.append(proxy := Proxy(self.sandbox))
+        await proxy.start()
+        return proxy
+
+    async def start_extender(self, *flags, policy=None, proxy=None, ready=True, user=None):
+        if policy is not None:
+            self.policy_file = self.sandbox.write("policy.yaml", json.dumps({"version": 1, **policy}))
+            flags = (*flags, "--policy", self.policy_file)
+        user = user or {"token": await self.token()}
+        kubeconfig = self.sandbox.write_kubeconfig(user, proxy.url if proxy else "", HOME)
+        self.extender = self.sandbox.start_extender(*flags, kubeconfig=kubeconfig)
+        self.extenders.append(self.extender)
+        self.processes.append(self.extender.process)
+        if ready:
+            await self.ready()
+        return self.extender
+
+    async def ready(self, extender=None):
+        await asyncio.to_thread((extender or self.extender).wait_until_ready)
+
+    async def restart_extender(self):
+        self.extender.process.kill()
+        self.extender.process.start()
+        await self.ready()
+
+    def start_scheduler(self, name=HOME, extenders=None, config=None, kubeconfig=None, **changes):
+        extenders = [configuration.extender(self.extender.url) | changes] if extenders is None else extenders
+        config = config or configuration.scheduler(name, extenders, leader_elect=False)
+        self.processes.append(scheduler := self.sandbox.start_scheduler(config, kubeconfig))
+        return scheduler
+
+    async def start(self, *flags, **options):
+        await self.start_extender(*flags, **options)
+        return self.start_scheduler()
+
+    async def call(self, verb, body, extender=None):
+        async with self.http.post(f"{(extender or self.extender).url}/{verb}", json=body) as response:
+            assert response.status == 200, await response.text()
+            return await response.json()
+
+    async def filter(self, pod, *nodes, extender=None):
+        return await self.call("filter", {"Pod": pod, "NodeNames": nodes}, extender)
+
+    async def bind(self, pod, node, extender=None):
+        name, namespace, uid = (pod["metadata"][key] for key in ("name", "namespace", "uid"))
+        binding = {"PodName": name, "PodNamespace": namespace, "PodUID": uid, "Node": node}
+        return (await self.call("bind", binding, extender))["Error"]
+
+    async def allocated_pod(self, name, node, devices, **more):
+        """As the scheduler leaves a pod just before it calls bind."""
+        claim = await self.create(objects.claim(name, objects.request(CPU, len(devices))))
+        pod = await self.add(name, claims=[name], **more)
+        await self.allocate(claim, pod, node, devices)
+        return pod
+
+    async def allocate(self, claim, pod, node, devices):
+        given = [{"request": "r", "driver": CPU, "pool": node, "device": f"cpudev{n:03}"} for n in devices]
+        consumer = {"resource": "pods", "name": pod["metadata"]["name"], "uid": pod["metadata"]["uid"]}
+        await self.api.patch(path_of(claim), {"metadata": {"finalizers": ["resource.kubernetes.io/delete-protection"]}})
+        await self.set_status(claim, {"allocation": {"devices": {"results": given}}, "reservedFor": [consumer]})
+
+    async def metric(self, name, extender=None, **labels):
+        async with self.http.get(f"{(extender or self.extender).metrics_url}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        samples = [s for family in families for s in family.samples if s.name == f"dra_extender_{name}"]
+        return sum(s.value for s in samples if labels.items() <= s.labels.items()) if samples else None
+
+    async def reaches(self, name, value, extender=None, seconds=60, **labels):
+        async def there():
+            return await self.metric(name, extender, **labels) == value
+
+        await until(there, f"{name} {labels} to be {value}", seconds)
+
+    async def holds(self, node, cpus, seconds=60):
+        """The extender's ledger comes to count this many CPUs on the node."""
+
+        async def there():
+            parts = [await self.metric(f"node_{p}", node=node, resource="cpu") or 0 for p in ("requested", "claimed")]
+            return sum(parts) == cpus
+
+        await until(there, f"the ledger to hold {cpus} CPUs on {node}", seconds)
+
+    async def cli(self, *args, kubeconfig=None):
+        argv = [sys.executable, "-m", "extender", *args, "--kubeconfig", kubeconfig or self.sandbox.kubeconfig]
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(*argv, stdout=pipe, stderr=pipe)
+        out, err = await process.communicate()
+        return process.returncode, out.decode(), err.decode()
+
+    async def cli_json(self, *args):
+        _, out, err = await self.cli(*args, "-o", "json")
+        assert not err
+        return json.loads(out)
