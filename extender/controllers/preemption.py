@@ -52,7 +52,7 @@ class Preemptor:
             not (cluster.policy.preempts and pod.traits.preempts)
             or min(cluster.ledger.priorities, default=priority) >= priority
         ):
-            return None
+            return
         earliest = max(waiter.scheduler_preempts_until, waiter.heard + SCHEDULER_FIRST_SECONDS)
         if self.desk.clock() < earliest:
             waiter.remind(earliest)
@@ -63,7 +63,7 @@ class Preemptor:
         if plans and recent:
             for plan in plans[:_MAX_NODES_TRIED]:
                 if await self._carry_out(waiter, pod, claims, plan):
-                    return None
+                    return
             waiter.remind(self.desk.clock())
             return
         plans = plans or await self._plans(waiter, pod, claims, [node for node in nodes if node not in offered])

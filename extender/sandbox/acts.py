@@ -17,6 +17,7 @@ STOCK, OURS = "stock", "dra-extender"
 _NODES, _CPUS, _PODS, _SIZE = 10, 16, 40, 4
 _CPU, _GPU = "dra.cpu", "gpu.nvidia.com"
 _QUIET_SECONDS = 2.5
+_REJECTED = "nodes are available"
 
 Table = Callable[[Sequence[str], Sequence[Sequence[str]]], None]
 
@@ -70,7 +71,7 @@ class _Stage:
 
         async def at_rest() -> list[Json] | None:
             before = await self.client.all(kinds.POD)
-            if not all(pod["spec"].get("nodeName") or sandbox_client.failure(pod) for pod in before):
+            if not all(pod["spec"].get("nodeName") or _REJECTED in sandbox_client.failure(pod) for pod in before):
                 return None
             await asyncio.sleep(_QUIET_SECONDS)
             after = await self.client.all(kinds.POD)

@@ -1,5 +1,6 @@
 """etcd, kube-apiserver, kube-controller-manager and any number of schedulers and extenders."""
 
+import base64
 import json
 import secrets
 import shutil
@@ -87,8 +88,15 @@ class Sandbox:
         }
         return self.write("kubeconfig", json.dumps(config))
 
+    def certified(self, user: str) -> Json:
+        """A kubeconfig's user, with its certificate embedded as kubeadm does it."""
+        issued = self.authority.issue_cert(common_name=user, organization_name="users")
+        parts = {"certificate": issued.cert_chain_pems[0], "key": issued.private_key_pem}
+        return {f"client-{name}-data": base64.b64encode(pem.bytes()).decode() for name, pem in parts.items()}
+
     def start_scheduler(self, configuration: Json, kubeconfig: Path | None = None) -> Process:
         connection = {"kubeconfig": str(kubeconfig or self.kubeconfig), "qps": _QPS, "burst": _QPS}
+        connection |= configuration.get("clientConnection", {})
         path = self.write("scheduler.json", json.dumps(configuration | {"clientConnection": connection}))
         return self.spawn(
             "kube-scheduler",
@@ -140,9 +148,9 @@ class Sandbox:
         )
 
     def _start_apiserver(self) -> None:
-        authority = trustme.CA()
-        serving = authority.issue_cert("127.0.0.1", "localhost")
-        self.ca = self.write("ca.pem", authority.cert_pem.bytes().decode())
+        self.authority = trustme.CA()
+        serving = self.authority.issue_cert("127.0.0.1", "localhost")
+        self.ca = self.write("ca.pem", self.authority.cert_pem.bytes().decode())
         certificate = self.write("server.pem", serving.cert_chain_pems[0].bytes().decode())
         key = self.write("server.key", serving.private_key_pem.bytes().decode())
         self.token = secrets.token_hex(16)
@@ -160,6 +168,7 @@ class Sandbox:
                 f"--tls-cert-file={certificate}",
                 f"--tls-private-key-file={key}",
                 f"--token-auth-file={self.write('tokens.csv', f'{self.token},admin,admin,system:masters')}",
+                f"--client-ca-file={self.ca}",
                 "--authorization-mode=RBAC",
                 f"--service-account-key-file={key}",
                 f"--service-account-signing-key-file={key}",

@@ -50,10 +50,10 @@ class Quoter:
             for use in demand.claims
             if use.claim.picks is not None
         ]
-        self._everywhere: Quote | None = None if self._new or demand.backed else (self._price([], (), ()),)
         self._by_kind: dict[object, Quote] = {}
         self._by_room: dict[str, tuple[int, Quote]] = {}
         self._by_cost: dict[Hashable, Verdict] = {}
+        self._everywhere: Quote | None = None if self._new or demand.backed else (self._price([], (), ()),)
 
     def quotes(self, rooms: Sequence[Room], expired: Expired) -> list[Quote]:
         if self._everywhere:

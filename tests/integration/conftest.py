@@ -8,10 +8,6 @@ from extender.kube import api as calls
 from tests.support.world import World, new_sandbox
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gates(profile): the feature gates of the test's control plane")
-
-
 @pytest.fixture(scope="session")
 def sandboxes():
     with ExitStack() as stack:

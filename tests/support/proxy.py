@@ -75,6 +75,10 @@ class Proxy:
         port = self.sandbox.port()
         await web.TCPSite(self._runner, "127.0.0.1", port).start()
         self.url = f"http://127.0.0.1:{port}"
+        port, context = self.sandbox.port(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self.sandbox.authority.issue_cert("127.0.0.1").configure_cert(context)
+        await web.TCPSite(self._runner, "127.0.0.1", port, ssl_context=context).start()
+        self.tls_url = f"https://127.0.0.1:{port}"
 
     async def stop(self):
         await self._runner.cleanup()

@@ -16,6 +16,8 @@ CPU, GPU = "dra.cpu", "gpu.nvidia.com"
 NAMESPACES = ("default", "team")
 EVENT = kinds.POD._replace(name="Event", plural="events")
 LABEL = {"stage": "true"}
+QUIET_SECONDS = 3
+"""How long we watch for something that must not happen."""
 
 
 class Stage(Client):
@@ -91,12 +93,25 @@ class Stage(Client):
     async def terminating(self):
         return sorted(pod["metadata"]["name"] for pod in await self.pods() if "deletionTimestamp" in pod["metadata"])
 
+    async def waiting(self):
+        return sorted(pod["metadata"]["name"] for pod in await self.pods() if not pod["spec"].get("nodeName"))
+
+    async def evicted(self, *names):
+        """Exactly these come to be terminating."""
+
+        async def enough():
+            return len(await self.terminating()) >= len(names)
+
+        await until(enough, f"{names} to be evicted")
+        await asyncio.sleep(QUIET_SECONDS)
+        assert await self.terminating() == sorted(names)
+
     async def events(self, reason):
         return [event for event in await self.all(EVENT) if event["reason"] == reason]
 
     async def quarantines(self):
         found = await self.all(kinds.CLAIM, labelSelector=quarantines.KEY)
-        if where := await self._taint_rules():
+        if where := await self.taint_rules():
             found += (await self.api.get(where, {"labelSelector": quarantines.KEY}))["items"]
         return found
 
@@ -137,7 +152,7 @@ class Stage(Client):
                 await self.api.call("DELETE", calls.path(kind, namespace), now, seconds=120)
         await self.api.call("DELETE", calls.path(kinds.SLICE), seconds=120)
         await self.api.call("DELETE", calls.path(kinds.NODE), query={"labelSelector": "stage"}, seconds=120)
-        for where in filter(None, (calls.path(kinds.CLASS), await self._taint_rules())):
+        for where in filter(None, (calls.path(kinds.CLASS), await self.taint_rules())):
             await self.api.call("DELETE", where)
         await until(self._no_claims_remain, "the claims to go")
         for namespace in (*NAMESPACES, "dra-extender"):
@@ -151,11 +166,26 @@ class Stage(Client):
                 await self.delete(claim)
         return not claims
 
-    async def _taint_rules(self):
+    async def taint_rules(self):
         for version in ("v1", "v1beta2", "v1alpha3"):
             if await self.api.find(where := calls.path(kinds.TAINT_RULE._replace(version=version))):
                 return where
         return None
+
+
+def taint_rule(name, selector, effect="NoSchedule", version="v1"):
+    spec = {"deviceSelector": selector, "taint": {"key": "example.com/broken", "effect": effect}}
+    return {"apiVersion": f"resource.k8s.io/{version}", "kind": "DeviceTaintRule", "metadata": {"name": name}, "spec": spec}
+
+
+def quota(name, hard, namespace="team", **spec):
+    metadata = {"name": name, "namespace": namespace}
+    return {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": hard, **spec}}
+
+
+def budget(name, labels, **spec):
+    metadata, spec = {"name": name, "namespace": "default"}, {"selector": {"matchLabels": labels}, **spec}
+    return {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": metadata, "spec": spec}
 
 
 def foundations():

@@ -62,8 +62,9 @@ class World(Stage):
         await self.http.close()
         for extender in self.extenders:
             log = extender.process.log.read_text()
-            print(log[-6000:])
-            assert "Traceback" not in log
+            lines = log.splitlines()
+            print(*lines[-15:], sep="\n")
+            assert not [line for line in lines if "Traceback" in line][:1]
 
     async def token(self, account=LEAST_PRIVILEGED):
         where = f"/api/v1/namespaces/{HOME}/serviceaccounts/{account}/token"
@@ -151,6 +152,12 @@ class World(Stage):
             return sum(parts) == cpus
 
         await until(there, f"the ledger to hold {cpus} CPUs on {node}", seconds)
+
+    async def logged(self, text, extender=None):
+        async def there():
+            return text in (extender or self.extender).process.log.read_text()
+
+        await until(there, f"the log to say {text}")
 
     async def cli(self, *args, kubeconfig=None):
         argv = [sys.executable, "-m", "extender", *args, "--kubeconfig", kubeconfig or self.sandbox.kubeconfig]

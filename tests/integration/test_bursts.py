@@ -1,0 +1,147 @@
+"""No overcommit and no wasted room, with the real scheduler."""
+
+import asyncio
+
+from extender.sandbox import objects
+from extender.sandbox.client import until
+from tests.support.scenarios import ANNOTATION
+from tests.support.stage import CPU, LABEL
+
+NODES = [f"n{n}" for n in range(10)]
+FULL = dict.fromkeys(NODES, 16)
+
+
+async def test_the_stock_scheduler_sells_every_cpu_twice(world):
+    world.start_scheduler(extenders=[])
+    await world.cpu_nodes("n1", "n2")
+    await world.burst(8)
+    await world.fills({"n1": 32, "n2": 32})
+    report = await world.cli_json("nodes")
+    cpu = {"allocatable": "16", "requested": "16", "claimed": "16", "free": "-16", "overcommitted": True}
+    assert [node["resources"]["cpu"] for node in report["nodes"]] == [cpu, cpu]
+
+
+async def test_whole_nodes_work_as_names_do(world):
+    await world.cpu_nodes(*NODES)
+    await world.start_extender()
+    world.start_scheduler(nodeCacheCapable=False)
+    await world.burst(30)
+    await world.fills(FULL)
+
+
+async def test_kill_9_in_mid_burst(world):
+    await world.cpu_nodes(*NODES)
+    await world.start()
+    await world.place("warm", 4)
+    burst = asyncio.create_task(world.burst(40))
+
+    async def under_way():
+        return await world.metric("binds_total", result="bound") >= 5
+
+    await until(under_way, "the first binds")
+    world.extender.process.kill()
+    await burst
+    assert sum((await world.usage()).values()) < 160
+    await world.restart_extender()
+    await world.fills(FULL)
+
+
+async def test_pods_bound_behind_our_back_are_counted_and_annotated(world):
+    await world.cpu_nodes("n1", "n2")
+    await world.start()
+    world.start_scheduler("other", extenders=[])
+    await world.add("pinned", 4, nodeName="n1")
+    await world.place("foreign", claimed=8, scheduler="other", nodeSelector={"kubernetes.io/hostname": "n2"})
+    await world.holds("n2", 8)
+    await world.burst(10)
+    await world.fills({"n1": 16, "n2": 16})
+
+    async def annotated():
+        return (await world.pod("foreign"))["metadata"].get("annotations", {}).get(ANNOTATION)
+
+    assert '"quantity":"8"' in await until(annotated, "the annotation")
+    assert await world.metric("foreign_binds_total") == 1
+
+
+async def test_a_pod_stays_counted_when_its_device_leaves_the_slice(world):
+    big = {"name": "big.example.com", "selector": 'device.attributes["big.example.com"].big'}
+    rule = big | {"nodeAllocatableResources": {"cpu": {"mapping": {"deviceMultiplier": 6}}}}
+    published = objects.resource_slice("n1", big["name"], [objects.device("d0", {"big": True})])
+    setting = [objects.device_class(big["name"]), objects.template("big", objects.request(big["name"]))]
+    await world.create_all([objects.node("n1", 8, labels=LABEL), published, *setting])
+    await world.start(policy={"drivers": [rule]})
+    await world.place("holder", templates=["big"])
+    await world.delete(published)
+    await world.restart_extender()
+    await world.add("plain", 3)
+    await world.rejected("plain", "Insufficient cpu, counting claims")
+
+
+async def test_a_refused_pod_goes_on_to_another_node_without_looping(world):
+    """The library lacks `sets`, so filter cannot tell that the pod will get the large device."""
+    driver = "sizes.example.com"
+    rules = [
+        {
+            "name": driver,
+            "selector": f'device.attributes["{driver}"].size == {size}',
+            "nodeAllocatableResources": {"cpu": {"mapping": {"deviceMultiplier": size}}},
+        }
+        for size in (1, 12)
+    ]
+    devices = [objects.device("small", {"size": 1}), objects.device("large", {"size": 12})]
+    large = objects.selectors(f'sets.contains([12], [device.attributes["{driver}"].size])')
+    await world.create_all(
+        [
+            *(objects.node(name, cpus, labels=LABEL) for name, cpus in (("tight", 8), ("roomy", 16))),
+            *(objects.resource_slice(name, driver, devices) for name in ("tight", "roomy")),
+            objects.device_class(driver),
+            objects.template("large", objects.request(driver, selectors=large)),
+        ]
+    )
+    await world.start(policy={"drivers": rules})
+    term = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["tight"]}]}
+    preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": term}]}
+    pod = await world.place("first", templates=["large"], affinity={"nodeAffinity": preferred})
+    assert pod["spec"]["nodeName"] == "roomy"
+    assert await world.metric("binds_total", result="refused") == 1
+    assert await world.metric("forecast_uncertain_total", cause="selector") > 0
+    (event,) = await until(lambda: world.events("BindRefused"), "the Event")
+    assert "Insufficient cpu: needs 12 (0 requested + 12 claimed), 8 free" in event["message"]
+
+    await world.add("second", templates=["large"])
+    second = await world.rejected("second", "Insufficient cpu, counting claims")
+    await asyncio.sleep(4)
+    assert await world.metric("binds_total", result="refused") == 2
+    assert await world.devices_of(second) == []
+
+
+async def test_a_claim_of_cpus_serves_one_pod(world):
+    await world.cpu_nodes("n1")
+    await world.create(objects.claim("shared", objects.request(CPU, 2)))
+    await world.start()
+    await asyncio.gather(*(world.add(name, claims=["shared"]) for name in "ab"))
+
+    async def one_left():
+        return len(waiting := await world.waiting()) == 1 and waiting
+
+    (loser,) = await until(one_left, "one pod to be bound")
+    await world.rejected(loser, "SharedClaim")
+    await world.delete(await world.pod("a" if loser == "b" else "b"))
+    await world.bound(loser)
+
+
+async def test_a_mirrored_claim_is_charged_once(world):
+    await world.cpu_nodes("n1", cpus=8)
+    await world.start()
+    await world.place("mirrors", 4, claimed=4)
+    await world.place("forgot", claimed=4)
+    await world.holds("n1", 8)
+    await world.add("plain", "1m")
+    await world.rejected("plain", "Insufficient cpu, counting claims")
+
+
+async def test_plain_pods_prefer_the_node_that_claims_have_not_filled(world):
+    await world.cpu_nodes("n1", "n2")
+    await world.start()
+    await world.place("holder", claimed=14, nodeSelector={"kubernetes.io/hostname": "n1"})
+    assert [(await world.place(f"p{n}", 1))["spec"]["nodeName"] for n in range(3)] == ["n2"] * 3

@@ -1,0 +1,134 @@
+"""Two replicas, each with a real leader-elected scheduler."""
+
+import asyncio
+import signal
+import socket
+
+from extender.sandbox import objects
+from extender.sandbox.client import until
+from extender.verbs import configuration
+from tests.support import proxy as faults
+from tests.support.world import HOME
+
+LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{HOME}/leases"
+FOLLOW = f"--follow-lease={HOME}/{HOME}"
+
+
+async def hand_lease_to(world, holder):
+    spec = {"holderIdentity": f"{holder}_1234", "leaseDurationSeconds": 600}
+    if await world.api.find(f"{LEASE}/{HOME}"):
+        await world.api.patch(f"{LEASE}/{HOME}", {"spec": spec})
+    else:
+        await world.api.post(LEASE, {"metadata": {"name": HOME}, "spec": spec})
+
+
+async def start_replica(world, name):
+    """Both schedulers run on this host, so each one's proxy gives its host name another spelling in the Lease."""
+    real, shown = f'"{socket.gethostname()}_'.encode(), f'"{name}_'.encode()
+    proxy = await world.proxy()
+    proxy.rewrite_request = lambda request, body: body.replace(real, shown)
+
+    def restore(obj):
+        if holder := obj.get("spec", {}).get("holderIdentity"):
+            obj["spec"]["holderIdentity"] = f'"{holder}'.encode().replace(shown, real).decode()[1:]
+
+    proxy.rewrite_object = restore
+    extender = await world.start_extender(FOLLOW, f"--identity={name}")
+    config = configuration.scheduler(HOME, [configuration.extender(extender.url)])
+    config["leaderElection"] |= {"leaseDuration": "10s", "renewDeadline": "8s", "retryPeriod": "1s"}
+    config["clientConnection"] = {"contentType": "application/json"}
+    kubeconfig = world.sandbox.write_kubeconfig(server=proxy.tls_url)
+    return extender, world.start_scheduler(config=config, kubeconfig=kubeconfig)
+
+
+async def test_the_leader_is_killed_in_mid_burst_there_and_back(own_world):
+    world, nodes = own_world, [f"n{n}" for n in range(12)]
+    await world.cpu_nodes(*nodes)
+    a = await start_replica(world, "a")
+    await world.reaches("leader", 1, a[0])
+    b = await start_replica(world, "b")
+    for turn, ((leader, scheduler), (standby, _)) in enumerate([(a, b), (b, a)]):
+        await world.ready(standby)
+        assert "standby" in (await world.filter(objects.pod("p", 1), "n1", extender=standby))["Error"]
+        burst = asyncio.create_task(world.burst(15, prefix=f"turn-{turn}-"))
+
+        async def under_way(leader=leader, before=await world.metric("binds_total", leader)):
+            return await world.metric("binds_total", leader) >= before + 3
+
+        await until(under_way, "some binds")
+        for process in (scheduler, leader.process):
+            process.kill()
+        await burst
+        await world.reaches("leader", 1, standby)
+        for process in (leader.process, scheduler):
+            process.start()
+    await world.burst(5, prefix="last-")
+    await world.fills(dict.fromkeys(nodes, 16))
+
+
+async def test_a_new_leader_catches_up_with_binds_that_its_watch_has_not_shown(own_world):
+    world = own_world
+    await world.cpu_nodes("n1", cpus=8)
+    await hand_lease_to(world, "a")
+    a = await world.start_extender(FOLLOW, "--identity=a")
+    proxy = await world.proxy()
+    b = await world.start_extender(FOLLOW, "--identity=b", proxy=proxy)
+    await world.reaches("leader", 1, a)
+    for plural in ("pods", "resourceclaims"):
+        proxy.pause(plural)
+    assert await world.bind(await world.allocated_pod("first", "n1", range(6)), "n1", a) == ""
+    second = await world.add("second", 4)
+    assert "standby" in await world.bind(second, "n1", b)
+    assert proxy.writes() == []
+
+    await hand_lease_to(world, "b")
+    await world.reaches("leader", 0, a)
+    assert "standby" in await world.bind(second, "n1", a)
+    await world.reaches("leader", 1, b)
+    assert "Insufficient cpu" in await world.bind(second, "n1", b)
+
+
+async def test_catching_up_in_one_term_says_nothing_about_the_next(own_world):
+    world = own_world
+    await world.cpu_nodes("n1", cpus=8)
+    await hand_lease_to(world, "b")
+    proxy, release = await world.proxy(), asyncio.Event()
+    await world.start_extender(FOLLOW, "--identity=a", proxy=proxy)
+    proxy.pause("pods")
+
+    async def answer_late(request, forward):
+        answer = await forward()
+        listed.set()
+        await release.wait()
+        return answer
+
+    listed = asyncio.Event()
+    proxy.on("GET", r"/v1/pods\?limit", answer_late)
+    await hand_lease_to(world, "a")
+    await listed.wait()
+    await hand_lease_to(world, "b")
+    await world.add("bound-by-b", 8, nodeName="n1")
+    await hand_lease_to(world, "a")
+    await asyncio.sleep(0.5)
+    release.set()
+    await world.reaches("leader", 1)
+    assert "Insufficient cpu" in await world.bind(await world.add("p", 1), "n1")
+
+
+async def test_sigterm_finishes_the_binds_in_flight(world):
+    await world.cpu_nodes("n1")
+    proxy, release = await world.proxy(), asyncio.Event()
+    extender = await world.start_extender(proxy=proxy)
+    held = proxy.on("GET", "/resourceclaims/p$", faults.held_until(release))
+    binding = asyncio.create_task(world.bind(await world.allocated_pod("p", "n1", [0]), "n1"))
+
+    async def in_flight():
+        return held.hits
+
+    await until(in_flight, "the bind to begin")
+    extender.process.child.send_signal(signal.SIGTERM)
+    await world.logged("stopping")
+    release.set()
+    assert await binding == ""
+    assert await asyncio.to_thread(extender.process.child.wait, 30) == 0
+    assert await world.usage() == {"n1": 1}

@@ -1,0 +1,202 @@
+"""The chart and manifests, on the real API server and scheduler."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from extender.kube import api as calls
+from extender.kube.errors import ApiError
+from extender.sandbox import objects
+from extender.sandbox.client import Client, path_of, until
+from extender.verbs import configuration
+from tests.support import chart
+from tests.support.stage import LABEL
+from tests.support.world import HOME, MINOR
+
+SELF_MANAGED = chart.MANIFESTS / "self-managed"
+POOL = {"key": "dra-extender/pool", "operator": "Exists", "effect": "NoSchedule"}
+
+
+def scheduler_config(objects):
+    return yaml.safe_load(chart.only(objects, "ConfigMap")["data"]["scheduler.yaml"])
+
+
+def container(objects, name):
+    containers = chart.only(objects, "Deployment")["spec"]["template"]["spec"]["containers"]
+    return next((c for c in containers if c["name"] == name), None)
+
+
+async def apply(world, objects):
+    for obj in objects:
+        query = {"fieldManager": "test", "force": "true", "fieldValidation": "Strict"}
+        await world.api.call("PATCH", path_of(obj), obj, query, "application/apply-patch+json")
+
+
+async def start_shipped(world, config, extender_args, user, scheduler_user):
+    """With the shipped arguments and configuration, but for paths and ports."""
+    if extender_args:
+        flags = [arg for arg in extender_args[1:] if not arg.startswith(("--policy", "--kubeconfig"))]
+        await world.start_extender(*flags, user=user)
+        config["extenders"][0]["urlPrefix"] = world.extender.url
+    config.pop("clientConnection", None)
+    world.start_scheduler(config=config, kubeconfig=world.sandbox.write_kubeconfig(scheduler_user))
+
+
+def test_install_yaml_is_what_the_chart_renders():
+    assert (chart.MANIFESTS / "install.yaml").read_text() == chart.HEADER + chart.render_text()
+
+
+def test_the_shipped_scheduler_configurations_are_what_the_command_prints():
+    extenders = [configuration.extender()]
+    assert scheduler_config(chart.installed()) == configuration.scheduler(HOME, extenders)
+    default = configuration.scheduler("default-scheduler", extenders, "/etc/kubernetes/scheduler.conf")
+    assert yaml.safe_load((SELF_MANAGED / "scheduler.yaml").read_text()) == default
+
+
+def test_the_scheduler_image_follows_a_managed_clusters_version():
+    image = container(chart.render(version="v1.36.2-gke.1200"), "kube-scheduler")["image"]
+    assert image.endswith("/kube-scheduler:v1.36.2")
+
+
+def test_the_workflow_passes_actionlint():
+    workflow = chart.ROOT / ".github/workflows/ci.yaml"
+    checked = subprocess.run([chart.tool("actionlint"), workflow], capture_output=True, text=True)
+    assert (checked.returncode, checked.stdout) == (0, "")
+
+
+async def test_the_default_install_places_pods_under_its_own_roles(own_world):
+    world, installed = own_world, chart.installed()
+    await apply(world, installed)
+    template = chart.only(installed, "Deployment")["spec"]["template"]
+    own = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "own", "namespace": HOME}, "spec": template["spec"]}
+    assert (await world.create(own))["spec"]["schedulerName"] == "default-scheduler"
+
+    user = {"token": await world.token(HOME)}
+    await start_shipped(world, scheduler_config(installed), container(installed, "extender")["args"], user, user)
+    await world.cpu_nodes("n1", cpus=8)
+    await world.burst(2)
+    await world.fills({"n1": 8})
+
+    size = {"accessModes": ["ReadWriteOnce"], "storageClassName": "local"}
+    storage = {"provisioner": "kubernetes.io/no-provisioner", "volumeBindingMode": "WaitForFirstConsumer"}
+    await world.create({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "local"}, **storage})
+    spec = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": "/data"}}
+    volume = await world.create({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "v"}, "spec": spec})
+    await world.set_status(volume, {"phase": "Available"})
+    spec, metadata = size | {"resources": {"requests": {"storage": "1Gi"}}}, {"name": "data", "namespace": "default"}
+    wish = await world.create({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec})
+    await world.add("stores", volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}])
+
+    async def chosen():
+        return (await world.api.get(path_of(volume)))["spec"].get("claimRef")
+
+    await until(chosen, "the scheduler to choose the volume")
+    completed = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}  # As the volume controller would.
+    await world.api.patch(path_of(wish), {"metadata": completed, "spec": {"volumeName": "v"}})
+    await world.bound("stores")
+
+
+async def test_observing_runs_under_its_narrower_role(own_world):
+    world, rendered = own_world, chart.render("extender.observe=true")
+    await apply(world, [obj for obj in rendered if not obj["kind"].endswith("Binding")])
+    user, scheduler_user = {"token": await world.token()}, {"token": await world.token(HOME)}
+    await start_shipped(world, scheduler_config(rendered), container(rendered, "extender")["args"], user, scheduler_user)
+    await world.reaches("leader", 1)
+    await world.cpu_nodes("n1", cpus=4)
+    await world.burst(1)
+    await world.fills({"n1": 8})
+    assert await world.metric("would_refuse_total") == 1
+
+
+async def test_the_emergency_exit_keeps_the_name_and_drops_the_extender(own_world):
+    world, rendered = own_world, chart.render("extender.enabled=false")
+    await apply(world, rendered)
+    assert container(rendered, "extender") is None
+    await start_shipped(world, scheduler_config(rendered), None, None, {"token": await world.token(HOME)})
+    await world.cpu_nodes("n1", cpus=4)
+    await world.burst(1)
+    await world.fills({"n1": 8})
+
+
+async def test_helm_installs_upgrades_and_uninstalls(own_world):
+    world = own_world
+    for obj in chart.installed()[1:]:
+        await world.delete(obj)
+
+    def helm(*args):
+        command = [chart.helm(), *args, f"--namespace={HOME}", f"--kubeconfig={world.sandbox.kubeconfig}"]
+        subprocess.run(command, check=True)
+
+    helm("install", HOME, chart.MANIFESTS / "chart")
+    helm("upgrade", HOME, chart.MANIFESTS / "chart", "--reuse-values", "--set=extender.enabled=false")
+    where = path_of(chart.only(chart.installed(), "Deployment"))
+    assert len((await world.api.get(where))["spec"]["template"]["spec"]["containers"]) == 1
+    helm("uninstall", HOME)
+    assert await world.api.find(where) is None
+
+
+async def test_the_self_managed_install_extends_the_default_scheduler(own_world):
+    world = own_world
+    (static_pod,) = chart.load((SELF_MANAGED / "dra-extender.yaml").read_text())
+    await apply(world, [*chart.render("mode=selfManaged"), static_pod])
+    config = yaml.safe_load((SELF_MANAGED / "scheduler.yaml").read_text())
+    user, scheduler_user = (world.sandbox.certified(name) for name in (HOME, "system:kube-scheduler"))
+    await start_shipped(world, config, static_pod["spec"]["containers"][0]["args"], user, scheduler_user)
+    await world.cpu_nodes("n1", cpus=4)
+    await world.place("claimer", claimed=4, scheduler="default-scheduler")
+    await world.add("plain", 1, scheduler="default-scheduler")
+    await world.rejected("plain", "counting claims")
+
+
+async def test_kubeadm_applies_the_patch(world, tmp_path):
+    kubeadm = world.sandbox.bin / "kubeadm"
+    settings = [
+        {"kind": "InitConfiguration", "localAPIEndpoint": {"advertiseAddress": "192.0.2.1"}, "patches": {"directory": str(SELF_MANAGED / "patches")},
+         "nodeRegistration": {"name": "cp", "criSocket": f"unix://{tmp_path}/none.sock"}},
+        {"kind": "ClusterConfiguration", "kubernetesVersion": f"v1.{MINOR}.0", "certificatesDir": str(tmp_path)},
+    ]
+    (tmp_path / "kubeadm.yaml").write_text(yaml.safe_dump_all({"apiVersion": "kubeadm.k8s.io/v1beta4", **s} for s in settings))
+    command = [kubeadm, "init", "phase", "control-plane", "scheduler", f"--config={tmp_path / 'kubeadm.yaml'}", "--dry-run"]
+    subprocess.run(command, check=True, env={"KUBEADM_INIT_DRYRUN_DIR": str(tmp_path)}, stdout=subprocess.DEVNULL)
+    (written,) = tmp_path.rglob("kube-scheduler.yaml")
+    spec = yaml.safe_load(written.read_text())["spec"]
+    path = "/etc/kubernetes/dra-extender-scheduler.yaml"
+    assert spec["containers"][0]["command"][-1] == f"--config={path}"
+    assert path in json.dumps(spec["containers"][0]["volumeMounts"]) and path in json.dumps(spec["volumes"])
+
+
+@pytest.mark.gates("mutating")
+async def test_the_admission_policies_keep_other_schedulers_out_of_the_pool(own_world):
+    world = own_world
+    await apply(world, chart.render("admission.validate=true", "admission.mutate=true", version=f"v1.{MINOR}.0"))
+    await world.api.patch("/api/v1/namespaces/team", {"metadata": {"labels": {"dra-extender/schedule": "true"}}})
+
+    async def attempt(client=world, owners=(), **options):
+        pod = objects.pod("p", **{"scheduler": "default-scheduler", **options})
+        pod["metadata"]["ownerReferences"] = owners
+        try:
+            return (await client.api.call("POST", path_of(pod, named=False), pod, {"dryRun": "All"}))["spec"]
+        except ApiError as error:
+            assert "must be placed by schedulerName dra-extender" in str(error)
+            return None
+
+    async def in_force():
+        return not await attempt(claims=["c"]) and (await attempt(namespace="team"))["schedulerName"] == HOME
+
+    await until(in_force, "the policies to take effect")
+    assert POOL in (await attempt(namespace="team", claims=["c"]))["tolerations"]
+    assert (await attempt())["schedulerName"] == "default-scheduler"
+    assert await attempt(scheduler=HOME, claims=["c"], tolerations=[POOL])
+    daemon = [{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "1"}]
+    refused = [
+        {"tolerations": [POOL]},
+        {"tolerations": [{"operator": "Exists"}]},
+        {"tolerations": [POOL], "owners": daemon},
+        {"scheduler": HOME, "claims": ["c"], "nodeName": "n1"},
+    ]
+    assert [await attempt(**options) for options in refused] == [None] * len(refused)
+    controller = world.sandbox.certified("system:serviceaccount:kube-system:daemon-set-controller")
+    async with calls.connect(str(world.sandbox.write_kubeconfig(controller))) as api:
+        assert await attempt(Client(api), daemon, tolerations=[POOL], nodeSelector=LABEL)

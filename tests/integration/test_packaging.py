@@ -1,0 +1,85 @@
+"""Installed outside the checkout, as users install it."""
+
+import asyncio
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.chart import ROOT
+
+SAMPLE = ROOT / "tests/data/samples/example-cpu.yaml"
+NODE = "{apiVersion: v1, kind: Node, metadata: {name: n1}, status: {allocatable: {cpu: 8}}}"
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def run(*argv, cwd, check=True, **options):
+    return subprocess.run(argv, cwd=cwd, check=check, text=True, capture_output=True, env=ENVIRONMENT, **options)
+
+
+def from_wheel(directory):
+    run(sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={directory}", cwd=ROOT)
+    return f"{next(directory.glob('*.whl'))}[sandbox]"
+
+
+def from_git(directory):
+    """Of the files as they are now, committed or not."""
+    for name in ("extender", "policy"):
+        shutil.copytree(ROOT / name, directory / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, directory)
+    for command in (["init"], ["add", "."], ["commit", "--message=Snapshot"]):
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *command, cwd=directory)
+    return f"git+file://{directory}"
+
+
+def install(tmp_path, source):
+    (tmp_path / "source").mkdir()
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    run("venv/bin/pip", "install", "--no-compile", source(tmp_path / "source"), cwd=tmp_path)
+    return tmp_path / "venv/bin/dra-extender"
+
+
+@pytest.mark.parametrize("source", [from_wheel, from_git])
+async def test_an_installed_copy_explains_serves_and_with_the_extra_runs_the_demo(world, tmp_path, source):
+    program = await asyncio.to_thread(install, tmp_path, source)
+    assert "cpu 3" in run(program, "explain", "cruncher", "-f", SAMPLE, "-f", "-", cwd=tmp_path, input=NODE).stdout
+
+    address = f"127.0.0.1:{world.sandbox.port()}"
+    flags = [f"--kubeconfig={world.sandbox.kubeconfig}", f"--listen={address}", "--metrics-listen=127.0.0.1:0"]
+    world.processes.append(served := world.sandbox.spawn("installed", [program, "serve", *flags], ENVIRONMENT))
+    await asyncio.to_thread(served.wait_for, f"http://{address}/readyz")
+
+    demo = await asyncio.to_thread(run, program, "demo", cwd=tmp_path, check=False)
+    if source is from_git:
+        assert (demo.returncode, "sandbox extra" in demo.stderr) == (2, True)
+        return
+    assert demo.returncode == 0, demo.stderr
+    assert re.findall(r"(\d+)/16 .*OVERCOMMITTED +(\d+)/16", demo.stdout) == [("32", "16")] * 10
+    assert "Insufficient cpu, counting claims" in demo.stdout
+    assert re.findall(r"trainer-\d gets (\S+)\.", demo.stdout) == ["gpu-0", "gpu-1"]
+
+
+@pytest.mark.parametrize(("line", "code"), [("Started etcd", 130), ("Press Ctrl-C", 0)])
+def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, line, code):
+    argv = [sys.executable, "-u", "-m", "extender", "demo", "--keep"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT | {"TMPDIR": str(tmp_path)}) as demo:
+        try:
+            said = ""
+            while line not in said:
+                assert (more := demo.stdout.readline()), said
+                said += more
+            if code == 0:
+                kubeconfig, kubectl = re.search(r"KUBECONFIG=(\S+)\n +(\S+)", said).groups()
+                assert "trainer-2" in run(kubectl, f"--kubeconfig={kubeconfig}", f"--cache-dir={kubeconfig}.cache", "get", "pods", cwd=tmp_path).stdout
+            children = psutil.Process(demo.pid).children()
+            assert len(children) >= 3
+        finally:
+            demo.send_signal(signal.SIGINT)
+        assert demo.wait(60) == code
+    assert ([child for child in children if child.is_running()], list(tmp_path.iterdir())) == ([], [])

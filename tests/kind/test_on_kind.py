@@ -1,0 +1,1 @@
+from tests.support.scenarios import *  # noqa: F403
