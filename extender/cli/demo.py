@@ -23,7 +23,7 @@ def command(keep: bool, version: str, gates: str) -> None:
     except ImportError as error:
         advice = 'install this project with its sandbox extra, as in: pip install ".[sandbox]"'
         raise output.Failure(f"the demo needs the package {error.name}: {advice}") from None
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
         # The gate lets the demo play a kubelet that reports on its devices. It is on by default from 1.36.

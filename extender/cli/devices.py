@@ -51,7 +51,7 @@ def command(node: str | None, driver: str | None, state: str | None, form: str, 
 
 def describe_all(cluster: Cluster) -> dict[DeviceId, Json]:
     held: dict[DeviceId, list[tuple[Claim, Pick]]] = {device: [] for device in cluster.inventory.devices()}
-    for claim in cluster.claims.items.values():
+    for _, claim in sorted(cluster.claims.items.items()):
         for pick in () if cluster.reports.owned(claim.quarantine) else claim.picks or ():
             held.setdefault(pick.device, []).append((claim, pick))
     return {device: _describe(cluster, device, held[device]) for device in sorted(held)}

@@ -75,20 +75,38 @@ async def allocate(api: Api, place: Place, device: DeviceId, afresh: bool) -> No
     await api.patch(place.path(device, "status"), {"status": {"allocation": allocation}})
 
 
-async def update(api: Api, place: Place, quarantine: Quarantine, record: Record) -> None:
+async def update(api: Api, place: Place, quarantine: Quarantine, record: Record) -> str:
+    """Returns the object's new resourceVersion."""
     metadata = {"resourceVersion": quarantine.version, "annotations": quarantines.annotations(record)}
-    await api.patch(place.path(record.device), {"metadata": metadata})
+    return _version(await api.patch(place.path(record.device), {"metadata": metadata}))
 
 
 async def end(api: Api, place: Place, quarantine: Quarantine, held: bool) -> None:
     """`held` says that a real claim has the device to itself.
 
-    Deleting a placeholder would then make the scheduler forget that claim too, and give the device
-    out twice. So it is only marked, and deleted once the claim lets go.
+    Removing a placeholder would then make the scheduler forget that claim too, and give the device
+    out twice. So it is first only marked, and removed once the claim lets go.
     """
-    if place.namespace and held:
-        if not quarantine.record.ended:
-            await update(api, place, quarantine, quarantine.record._replace(ended=True, expires=None))
-    else:
-        options = {"preconditions": {"uid": quarantine.uid, "resourceVersion": quarantine.version}}
-        await api.call("DELETE", place.path(quarantine.record.device), options)
+    device, version = quarantine.record.device, quarantine.version
+    if not place.namespace:
+        return await _delete(api, place.path(device), version)
+    if not quarantine.record.ended:
+        version = await update(api, place, quarantine, quarantine.record._replace(ended=True, expires=None))
+    if held:
+        return None
+    try:
+        # The scheduler retries waiting pods when a claim is deallocated, but not when one is deleted.
+        freed = {"metadata": {"resourceVersion": version}, "status": {"allocation": None}}
+        await _delete(api, place.path(device), _version(await api.patch(place.path(device, "status"), freed)))
+    except ApiError as error:
+        if error.status not in (404, 409):  # The mark has brought the running extender here too.
+            raise
+    return None
+
+
+async def _delete(api: Api, where: str, version: str) -> None:
+    await api.call("DELETE", where, {"preconditions": {"resourceVersion": version}})
+
+
+def _version(raw: Json) -> str:
+    return str(raw["metadata"]["resourceVersion"])

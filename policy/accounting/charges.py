@@ -107,7 +107,7 @@ def of_bound_pod(pod: Pod, claims: Mapping[ClaimKey, Claim], find: Find) -> tupl
     for key in pod.claim_keys():
         claim = claims.get(key)
         if claim and claim.picks:
-            devices = [Given(pick, find(pick.device)) for pick in claim.picks]
+            devices = [Given(pick, find(pick.device)) for pick in claim.picks if not pick.admin]
             charges.append(charge(pod.shape, key[1], aliases_of(pod, key[1]), devices))
             if not all(given.item.listed for given in devices):
                 incomplete.append(key[1])

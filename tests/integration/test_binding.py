@@ -66,7 +66,10 @@ async def test_binding_twice_changes_nothing_and_another_node_is_refused(world, 
 
 async def test_bind_makes_one_call_and_one_more_for_each_claim(world, proxy):
     await world.bind(await world.allocated_pod("learns-the-shape", "n2", [0]), "n2")
-    for pod, wanted in ((await world.add("plain", 1), ["POST"]), (await world.allocated_pod("c", "n1", [0]), ["GET", "POST"])):
+    for pod, wanted in (
+        (await world.add("plain", 1), ["POST"]),
+        (await world.allocated_pod("c", "n1", [0]), ["GET", "POST"]),
+    ):
         await asyncio.sleep(0.5)
         await world.filter(pod, "n1")
         proxy.calls.clear()

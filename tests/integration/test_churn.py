@@ -86,7 +86,9 @@ async def test_no_overcommit_no_eviction_in_vain_and_nobody_waits_who_fits(world
     assert +used == +Counter(await world.usage())
     for name in await world.waiting():
         for node in NODES:
-            rivals = [p for p, n in history.placed.items() if n == node and history.priorities[p] >= history.priorities[name]]
+            rivals = [
+                p for p, n in history.placed.items() if n == node and history.priorities[p] >= history.priorities[name]
+            ]
             assert sum(map(history.sizes.get, rivals)) + history.sizes[name] > CPUS, f"{name} could have {node}"
 
     evictions = [

@@ -203,7 +203,11 @@ async def test_a_rotated_token_is_picked_up_and_never_logged(world, source):
     stored = world.sandbox.write("token", old)
     version = "client.authentication.k8s.io/v1"
     answer = f"dict(apiVersion={version!r}, kind='ExecCredential', status=dict(token=open({str(stored)!r}).read()))"
-    plugin = {"apiVersion": version, "command": sys.executable, "args": ["-c", f"import json; print(json.dumps({answer}))"]}
+    plugin = {
+        "apiVersion": version,
+        "command": sys.executable,
+        "args": ["-c", f"import json; print(json.dumps({answer}))"],
+    }
     proxy = await world.proxy()
     user = {"tokenFile": str(stored)} if source == "tokenFile" else {"exec": plugin}
     await world.start_extender("--log-level=debug", proxy=proxy, user=user)

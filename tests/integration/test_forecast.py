@@ -25,7 +25,9 @@ PUZZLES = int(os.environ.get("FORECAST_PUZZLES", "200"))
 def forecast(cluster, puzzle, claims):
     forecaster = Forecaster([parse_spec(claim["spec"]) for claim in claims], cluster.classes.items, MINOR, never)
     found = forecaster.search(cluster.ledger.rooms[puzzle.node].scene)
-    picks = [[[(g.pick.request, g.pick.device.name) for g in claim] for claim in solution] for solution in found.solutions]
+    picks = [
+        [[(g.pick.request, g.pick.device.name) for g in claim] for claim in solution] for solution in found.solutions
+    ]
     return picks or [None], found.open
 
 
@@ -66,13 +68,19 @@ async def test_the_forecast_names_the_devices_that_the_scheduler_allocates(own_w
             if is_open:
                 outcomes["past the bound"] += 1
             elif actual in foreseen:
-                outcomes["one of several foreseen" if len(foreseen) > 1 else "same devices" if actual else "no devices"] += 1
+                outcomes[
+                    "one of several foreseen" if len(foreseen) > 1 else "same devices" if actual else "no devices"
+                ] += 1
                 exercised |= puzzle.features if actual else set()
             elif cause := known_difference(puzzle, claims, foreseen, actual):
                 outcomes[cause] += 1
             else:
-                unexplained.append((pod["metadata"]["name"], sorted(puzzle.features), foreseen, actual, failure(pod)[:200]))
-    print(f"{3 * PUZZLES} pods on 1.{MINOR}:", *(f"{count:5} {name}" for name, count in outcomes.most_common()), sep="\n")
+                unexplained.append(
+                    (pod["metadata"]["name"], sorted(puzzle.features), foreseen, actual, failure(pod)[:200])
+                )
+    print(
+        f"{3 * PUZZLES} pods on 1.{MINOR}:", *(f"{count:5} {name}" for name, count in outcomes.most_common()), sep="\n"
+    )
     print(*unexplained, sep="\n")
     assert not unexplained
     assert exercised == set(FEATURES)

@@ -253,7 +253,9 @@ async def test_on_devices_that_differ_in_worth_pods_created_one_at_a_time_see_no
     ]
     for n in range(4):
         devices = [objects.device(f"d{size}", {"size": size}) for size in sizes[n:] + sizes[:n]]
-        await world.create_all([objects.node(f"n{n}", 10, labels=LABEL), objects.resource_slice(f"n{n}", driver, devices)])
+        await world.create_all(
+            [objects.node(f"n{n}", 10, labels=LABEL), objects.resource_slice(f"n{n}", driver, devices)]
+        )
     await world.create_all([objects.device_class(driver), objects.template("any", objects.request(driver))])
     await world.start(policy={"drivers": rules})
     # First fit gives 1+8, 8+2, 2+6 and 6+4; each node's next device is too large.

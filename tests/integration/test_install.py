@@ -81,9 +81,13 @@ async def test_the_default_install_places_pods_under_its_own_roles(own_world):
 
     size = {"accessModes": ["ReadWriteOnce"], "storageClassName": "local"}
     storage = {"provisioner": "kubernetes.io/no-provisioner", "volumeBindingMode": "WaitForFirstConsumer"}
-    await world.create({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "local"}, **storage})
+    await world.create(
+        {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "local"}, **storage}
+    )
     spec = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": "/data"}}
-    volume = await world.create({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "v"}, "spec": spec})
+    volume = await world.create(
+        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "v"}, "spec": spec}
+    )
     await world.set_status(volume, {"phase": "Available"})
     spec, metadata = size | {"resources": {"requests": {"storage": "1Gi"}}}, {"name": "data", "namespace": "default"}
     wish = await world.create({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec})
@@ -102,7 +106,9 @@ async def test_observing_runs_under_its_narrower_role(own_world):
     world, rendered = own_world, chart.render("extender.observe=true")
     await apply(world, [obj for obj in rendered if not obj["kind"].endswith("Binding")])
     user, scheduler_user = {"token": await world.token()}, {"token": await world.token(HOME)}
-    await start_shipped(world, scheduler_config(rendered), container(rendered, "extender")["args"], user, scheduler_user)
+    await start_shipped(
+        world, scheduler_config(rendered), container(rendered, "extender")["args"], user, scheduler_user
+    )
     await world.reaches("leader", 1)
     await world.cpu_nodes("n1", cpus=4)
     await world.burst(1)
@@ -153,12 +159,26 @@ async def test_the_self_managed_install_extends_the_default_scheduler(own_world)
 async def test_kubeadm_applies_the_patch(world, tmp_path):
     kubeadm = world.sandbox.bin / "kubeadm"
     settings = [
-        {"kind": "InitConfiguration", "localAPIEndpoint": {"advertiseAddress": "192.0.2.1"}, "patches": {"directory": str(SELF_MANAGED / "patches")},
-         "nodeRegistration": {"name": "cp", "criSocket": f"unix://{tmp_path}/none.sock"}},
+        {
+            "kind": "InitConfiguration",
+            "localAPIEndpoint": {"advertiseAddress": "192.0.2.1"},
+            "patches": {"directory": str(SELF_MANAGED / "patches")},
+            "nodeRegistration": {"name": "cp", "criSocket": f"unix://{tmp_path}/none.sock"},
+        },
         {"kind": "ClusterConfiguration", "kubernetesVersion": f"v1.{MINOR}.0", "certificatesDir": str(tmp_path)},
     ]
-    (tmp_path / "kubeadm.yaml").write_text(yaml.safe_dump_all({"apiVersion": "kubeadm.k8s.io/v1beta4", **s} for s in settings))
-    command = [kubeadm, "init", "phase", "control-plane", "scheduler", f"--config={tmp_path / 'kubeadm.yaml'}", "--dry-run"]
+    (tmp_path / "kubeadm.yaml").write_text(
+        yaml.safe_dump_all({"apiVersion": "kubeadm.k8s.io/v1beta4", **s} for s in settings)
+    )
+    command = [
+        kubeadm,
+        "init",
+        "phase",
+        "control-plane",
+        "scheduler",
+        f"--config={tmp_path / 'kubeadm.yaml'}",
+        "--dry-run",
+    ]
     subprocess.run(command, check=True, env={"KUBEADM_INIT_DRYRUN_DIR": str(tmp_path)}, stdout=subprocess.DEVNULL)
     (written,) = tmp_path.rglob("kube-scheduler.yaml")
     spec = yaml.safe_load(written.read_text())["spec"]

@@ -26,7 +26,9 @@ class Prometheus:
         config = directory / "prometheus.yaml"
         config.write_text(json.dumps({"global": timing, "rule_files": [str(RULES)], "scrape_configs": [job]}))
         flags = [f"--config.file={config}", f"--storage.tsdb.path={directory}", f"--web.listen-address={self.url[7:]}"]
-        self.world.processes.append(process := self.world.sandbox.spawn("prometheus", [chart.tool("prometheus"), *flags]))
+        self.world.processes.append(
+            process := self.world.sandbox.spawn("prometheus", [chart.tool("prometheus"), *flags])
+        )
         await asyncio.to_thread(process.wait_for, f"{self.url}/-/ready")
         await until(lambda: self.query("dra_extender_leader"), "the first scrape")
         return self

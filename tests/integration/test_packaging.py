@@ -76,7 +76,17 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, line, code):
                 said += more
             if code == 0:
                 kubeconfig, kubectl = re.search(r"KUBECONFIG=(\S+)\n +(\S+)", said).groups()
-                assert "trainer-2" in run(kubectl, f"--kubeconfig={kubeconfig}", f"--cache-dir={kubeconfig}.cache", "get", "pods", cwd=tmp_path).stdout
+                assert (
+                    "trainer-2"
+                    in run(
+                        kubectl,
+                        f"--kubeconfig={kubeconfig}",
+                        f"--cache-dir={kubeconfig}.cache",
+                        "get",
+                        "pods",
+                        cwd=tmp_path,
+                    ).stdout
+                )
             children = psutil.Process(demo.pid).children()
             assert len(children) >= 3
         finally:

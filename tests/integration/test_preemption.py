@@ -177,5 +177,7 @@ async def test_the_verb_drops_hopeless_nodes_and_accepts_empty_lists(world):
     pod = objects.pod("high", 4, priority=1000)
     offered = {"n1": {"Pods": None}, "n2": {"Pods": [{"UID": plain["metadata"]["uid"]}]}}
     reply = await world.call("preempt", {"Pod": pod, "NodeNameToMetaVictims": offered})
-    assert reply == {"NodeNameToMetaVictims": {"n1": {"Pods": [{"UID": low["metadata"]["uid"]}], "NumPDBViolations": 0}}}
+    assert reply == {
+        "NodeNameToMetaVictims": {"n1": {"Pods": [{"UID": low["metadata"]["uid"]}], "NumPDBViolations": 0}}
+    }
     assert await world.call("preempt", {"Pod": pod, "NodeNameToMetaVictims": {}}) == {"NodeNameToMetaVictims": {}}

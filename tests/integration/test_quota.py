@@ -77,7 +77,9 @@ async def test_device_classes_are_charged_for_what_was_allocated(own_world):
     world = own_world
     await world.gpu_node("n1")
     await world.gpu_node("n2", *(objects.device(f"gpu-{n}") for n in range(4)))
-    await world.api.patch("/api/v1/namespaces/team", {"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}})
+    await world.api.patch(
+        "/api/v1/namespaces/team", {"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}}
+    )
     await limit(world, {"requests.example.com/gpus": "4"})
     options = [{"name": name, "deviceClassName": GPU, "count": count} for name, count in (("many", 9), ("one", 1))]
     requests = {

@@ -11,7 +11,9 @@ async def test_observing_needs_no_scheduler_of_its_own_and_writes_nothing(world)
     await world.cpu_nodes("n1")
     await world.gpu_node("n2", objects.device("gpu-0"))
     proxy = await world.proxy()
-    await world.start_extender("--observe", proxy=proxy, policy={"drivers": [{"name": GPU, "unhealthySelector": "true"}]})
+    await world.start_extender(
+        "--observe", proxy=proxy, policy={"drivers": [{"name": GPU, "unhealthySelector": "true"}]}
+    )
     world.start_scheduler(extenders=[])
     await world.place("claimer", claimed=16)
     await world.place("plain", 16, nodeSelector={"kubernetes.io/hostname": "n1"})

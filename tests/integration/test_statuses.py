@@ -13,7 +13,9 @@ from tests.support.stage import CPU
 from tests.support.world import MINOR
 
 OVERHEAD = {"memory": {"overhead": {"perPod": "256Mi", "perContainer": "64Mi"}}}
-POLICY = {"drivers": [{"name": CPU, "nodeAllocatableResources": {"cpu": {"mapping": {"deviceMultiplier": 1}}} | OVERHEAD}]}
+POLICY = {
+    "drivers": [{"name": CPU, "nodeAllocatableResources": {"cpu": {"mapping": {"deviceMultiplier": 1}}} | OVERHEAD}]
+}
 SHAPES = {
     "1.36": {"resources": {"cpu": "2", "memory": "640Mi"}},
     "1.37": {
@@ -41,7 +43,9 @@ class Server:
     async def record(self, pod, entries):
         """As a scheduler with the gate on does before it calls bind."""
         stored = {"metadata": {"annotations": {STORE: json.dumps(entries)}}}
-        await self.world.api.patch(path_of(pod, subresource="status"), stored if self.proxy else {"status": {FIELD: entries}})
+        await self.world.api.patch(
+            path_of(pod, subresource="status"), stored if self.proxy else {"status": {FIELD: entries}}
+        )
         await self.world.filter(await self.world.pod(pod["metadata"]["name"]), "n1")
 
 
@@ -72,7 +76,9 @@ async def test_matching_entries_are_left_alone_and_stale_ones_replaced(world, se
     assert await world.bind(right, "n1") == ""
     assert await world.metric("status_shape", shape="unknown") == 1, "a write would have shown the shape"
     assert await world.bind(stale, "n1") == ""
-    assert [await server.entries(name) for name in ("right", "stale")] == [[entry(n, server.shape)] for n in ("right", "stale")]
+    assert [await server.entries(name) for name in ("right", "stale")] == [
+        [entry(n, server.shape)] for n in ("right", "stale")
+    ]
     await world.reaches("reservations", 0)
     await world.holds("n1", 4)
 

@@ -26,13 +26,17 @@ async def test_every_pod_finds_the_one_free_node(own_world, nodes):
     await world.start(policy=KEEP_4)
     for n in range(5):
         assert (await world.place(f"p{n}", 1))["spec"]["nodeName"] == "free"
-    assert await world.metric("wakeups_total") > 0
+    if nodes == 5000:  # The scheduler's own two tries see most of 400 nodes.
+        assert await world.metric("wakeups_total") > 0
 
 
 async def test_nodes_that_the_pod_rules_out_are_never_nominated(world):
     await crowd(world, 150)
     tainted = objects.node("tainted", 16, labels=LABEL) | {"spec": {"taints": [{"key": "k", "effect": "NoSchedule"}]}}
-    others = [objects.node("unlabelled", 16), objects.node("shunned", 16, labels=LABEL | {"shun": "yes"})]
+    others = [
+        objects.node("unselected", 16, labels={"stage": "other"}),
+        objects.node("shunned", 16, labels=LABEL | {"shun": "yes"}),
+    ]
     await world.create_all([tainted, *others])
     term = {"matchExpressions": [{"key": "shun", "operator": "DoesNotExist"}]}
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}

@@ -13,7 +13,9 @@ from tests.support.stage import Stage, foundations
 
 NAME, IMAGE = "dra-extender-test", "dra-extender:test"
 VERSION = os.environ.get("KIND_KUBERNETES", "1.34.0")
-GATES = {"ResourceHealthStatus": True} | ({"DRANodeAllocatableResources": True} if os.environ.get("KIND_GATE") == "true" else {})
+GATES = {"ResourceHealthStatus": True} | (
+    {"DRANodeAllocatableResources": True} if os.environ.get("KIND_GATE") == "true" else {}
+)
 
 
 def run(*argv):

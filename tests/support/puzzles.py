@@ -19,7 +19,18 @@ POLICIES = [
     {"requestPolicy": {"default": "1", "validRange": {"min": "1", "max": "3", "step": "2"}}},
 ]
 TAINT = {"key": "example.com/worn", "effect": "NoSchedule"}
-FEATURES = ("selectors", "all", "alternatives", "match", "distinct", "capacity", "shared", "counters", "taints", "admin")
+FEATURES = (
+    "selectors",
+    "all",
+    "alternatives",
+    "match",
+    "distinct",
+    "capacity",
+    "shared",
+    "counters",
+    "taints",
+    "admin",
+)
 FEATURES += ("generations", "slices", "network")
 
 
@@ -46,7 +57,9 @@ class Puzzle:
             device["allowMultipleAllocations"] = True
             device["capacity"]["size"] |= chance.choice(POLICIES)
         if self._uses("counters", 0.8):
-            device["consumesCounters"] = [{"counterSet": "chip", "counters": {"lanes": {"value": str(chance.randint(1, 4))}}}]
+            device["consumesCounters"] = [
+                {"counterSet": "chip", "counters": {"lanes": {"value": str(chance.randint(1, 4))}}}
+            ]
         if self._uses("taints", 0.4):
             device["taints"] = [TAINT]
         return device
@@ -54,7 +67,9 @@ class Puzzle:
     def _slices(self):
         counters = {"sharedCounters": [{"name": "chip", "counters": {"lanes": {"value": "8"}}}]}
         count = 2 if "slices" in self.features else 1
-        specs = [{"devices": [self._device(f"d{s}{n}") for n in range(self.chance.randint(3, 8))]} for s in range(count)]
+        specs = [
+            {"devices": [self._device(f"d{s}{n}") for n in range(self.chance.randint(3, 8))]} for s in range(count)
+        ]
         if "counters" in self.features:  # From 1.35 they are in a slice of their own.
             specs = [spec | counters for spec in specs] if self.minor == 34 else [*specs, {"devices": [], **counters}]
         pool = {"name": self.node, "generation": 2, "resourceSliceCount": len(specs)}
@@ -91,7 +106,10 @@ class Puzzle:
         requests = [self._request(f"r{n}") for n in range(self.chance.choice([1, 1, 2]))]
         constraints = [
             {key: f"{DRIVER}/{attribute}", "requests": self.chance.choice([[], ["r0"]])}
-            for key, attribute, feature in (("matchAttribute", "numa", "match"), ("distinctAttribute", "model", "distinct"))
+            for key, attribute, feature in (
+                ("matchAttribute", "numa", "match"),
+                ("distinctAttribute", "model", "distinct"),
+            )
             if self._uses(feature, 0.7)
         ]
         return objects.claim(name, *requests, namespace="team", constraints=constraints)
@@ -99,4 +117,6 @@ class Puzzle:
     def _pod(self, name):
         claims = [self._claim(f"{name}-c{n}") for n in range(self.chance.choice([1, 1, 2]))]
         names = [claim["metadata"]["name"] for claim in claims]
-        return objects.pod(name, claims=names, namespace="team", scheduler="stock", nodeSelector={"puzzle": self.node}), claims
+        return objects.pod(
+            name, claims=names, namespace="team", scheduler="stock", nodeSelector={"puzzle": self.node}
+        ), claims

@@ -175,7 +175,12 @@ class Stage(Client):
 
 def taint_rule(name, selector, effect="NoSchedule", version="v1"):
     spec = {"deviceSelector": selector, "taint": {"key": "example.com/broken", "effect": effect}}
-    return {"apiVersion": f"resource.k8s.io/{version}", "kind": "DeviceTaintRule", "metadata": {"name": name}, "spec": spec}
+    return {
+        "apiVersion": f"resource.k8s.io/{version}",
+        "kind": "DeviceTaintRule",
+        "metadata": {"name": name},
+        "spec": spec,
+    }
 
 
 def quota(name, hard, namespace="team", **spec):

@@ -1,0 +1,45 @@
+"""Objects in states that only a running cluster would give them, for tests that have none."""
+
+from pathlib import Path
+
+import yaml
+
+from extender.sandbox import objects
+
+DATA = Path(__file__).parents[1] / "data"
+DRIVER = "test.example.com"
+
+
+def sample(name):
+    node = objects.node("n1", 64, "128Gi", **{"hugepages-2Mi": "4Gi"})
+    return [node, *yaml.safe_load_all((DATA / "samples" / f"{name}.yaml").read_text())]
+
+
+def worth(name, cpus, attributes=None, **more):
+    mapped = {"cpu": {"mapping": {"deviceMultiplier": str(cpus)}}}
+    return objects.device(name, attributes, nodeAllocatableResources=mapped, **more)
+
+
+def stocked(*devices, cpu=16, node="n1", driver=DRIVER, **spec):
+    return [
+        objects.node(node, cpu),
+        objects.resource_slice(node, driver, devices, **spec),
+        objects.device_class(driver),
+    ]
+
+
+def allocated(name, *devices, driver=DRIVER, node="n1", **result):
+    results = [{"request": "r", "driver": driver, "pool": node, "device": device, **result} for device in devices]
+    claim = objects.claim(name, objects.request(driver, len(devices)))
+    return claim | {"status": {"allocation": {"devices": {"results": results}}}}
+
+
+def running(name, cpu=0, node="n1", status=None, metadata=None, **more):
+    pod = objects.pod(name, cpu, nodeName=node, **more)
+    pod["metadata"] |= metadata or {}
+    return pod | {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}], **(status or {})}}
+
+
+def wanting(*requests, cpu=0, **devices):
+    """The pod `subject`, and its new claim."""
+    return [objects.claim("c", *requests, **devices), objects.pod("subject", cpu, claims=["c"])]

@@ -1,0 +1,143 @@
+"""The allocator's rules, one at a time. The differential test checks them together against the real one."""
+
+import pytest
+
+from extender.sandbox import objects
+from tests.support.making import DRIVER, allocated, stocked, wanting, worth
+
+TAINT = {"key": "k", "effect": "NoSchedule"}
+
+
+def request(count=1, name="r", **more):
+    return objects.request(DRIVER, count, name, **more)
+
+
+def numa(*nodes):
+    return [objects.device(f"d{n}", {"numa": node}) for n, node in enumerate(nodes)]
+
+
+def shared(name, size, **policy):
+    capacity = {"size": {"value": str(size), "requestPolicy": policy}}
+    mapped = {"cpu": {"mapping": {"capacityKey": "size", "capacityMultiplier": "1"}}}
+    return objects.device(name, allowMultipleAllocations=True, capacity=capacity, nodeAllocatableResources=mapped)
+
+
+def lanes(name, count):
+    return objects.device(name, consumesCounters=[{"counterSet": "chip", "counters": {"lanes": {"value": str(count)}}}])
+
+
+def first_of(*counts):
+    options = [{"name": f"o{count}", "deviceClassName": DRIVER, "count": count} for count in counts]
+    return {"name": "first", "firstAvailable": options}
+
+
+NUMA_1 = objects.selectors(f'device.attributes["{DRIVER}"].numa == 1')
+CHIP = [{"name": "chip", "counters": {"lanes": {"value": "4"}}}]
+PICKS = {
+    "first-free": ([*stocked(*numa(0, 0, 0)), allocated("x", "d0"), *wanting(request(2))], "d1 d2"),
+    "selector": ([*stocked(*numa(0, 1)), *wanting(request(selectors=NUMA_1))], "d1"),
+    "backtracks": ([*stocked(*numa(1, 0)), *wanting(request(), request(name="s", selectors=NUMA_1))], "d1 d0"),
+    "all": ([*stocked(*numa(1, 0, 1)), *wanting(request(allocationMode="All", selectors=NUMA_1))], "d0 d2"),
+    "all-but-one-is-taken": (
+        [*stocked(*numa(1, 1)), allocated("x", "d1"), *wanting(request(allocationMode="All"))],
+        None,
+    ),
+    "all-of-none": ([*stocked(*numa(0)), *wanting(request(allocationMode="All", selectors=NUMA_1))], None),
+    "a-later-request-forces-the-next-option": ([*stocked(*numa(0, 0)), *wanting(first_of(2, 1), request())], "d0 d1"),
+    "match": (
+        [*stocked(*numa(0, 1, 1)), *wanting(request(2), constraints=[{"matchAttribute": f"{DRIVER}/numa"}])],
+        "d1 d2",
+    ),
+    "distinct": (
+        [*stocked(*numa(0, 0, 1, 0, 2)), *wanting(request(3), constraints=[{"distinctAttribute": f"{DRIVER}/numa"}])],
+        "d0 d2 d4",
+    ),
+    "counters": (
+        [
+            *stocked(lanes("half", 2), lanes("whole", 4), lanes("other", 2), sharedCounters=CHIP),
+            allocated("x", "half"),
+            *wanting(request()),
+        ],
+        "other",
+    ),
+    "taint": ([*stocked(objects.device("d0", taints=[TAINT]), objects.device("d1")), *wanting(request())], "d1"),
+    "toleration": (
+        [*stocked(objects.device("d0", taints=[TAINT])), *wanting(request(tolerations=[{"operator": "Exists"}]))],
+        "d0",
+    ),
+    "admin-access": ([*stocked(*numa(0)), allocated("x", "d0"), *wanting(request(adminAccess=True))], "d0"),
+    "admin-access-takes-nothing": (
+        [*stocked(*numa(0)), allocated("x", "d0", adminAccess=True), *wanting(request())],
+        "d0",
+    ),
+    "incomplete-pool": ([*stocked(*numa(0), pool={"name": "n1", "resourceSliceCount": 2}), *wanting(request())], None),
+    "a-full-first-device-blocks-nothing": (
+        [
+            *stocked(shared("d0", 4), shared("d1", 4)),
+            allocated("x", "d0", consumedCapacity={"size": "3"}),
+            *wanting(request(capacity={"requests": {"size": 2}})),
+        ],
+        "d1",
+    ),
+    "all-nodes": ([*stocked(*numa(0), nodeName=None, allNodes=True), *wanting(request())], "d0"),
+    "per-device-nodes": (
+        [
+            *stocked(
+                objects.device("d0", nodeName="n2"),
+                objects.device("d1", nodeName="n1"),
+                nodeName=None,
+                perDeviceNodeSelection=True,
+            ),
+            *wanting(request()),
+        ],
+        "d1",
+    ),
+    "at-most-32": ([*stocked(*numa(*[0] * 40)), *wanting(request(33))], None),
+}
+
+
+@pytest.mark.parametrize(("cluster", "picked"), PICKS.values(), ids=PICKS)
+def test_the_pick(offline, cluster, picked):
+    verdict = offline.explain(*cluster)
+    names = " ".join(device["device"] for device in verdict["devices"])
+    assert (verdict["reason"], names) == ((None, picked) if picked else ("NoDevices", ""))
+
+
+@pytest.mark.parametrize(
+    ("policy", "wanted", "charged"),
+    [
+        ({}, None, "8"),
+        ({}, "1500m", "1500m"),
+        ({"default": "2"}, None, "2"),
+        ({"validValues": ["2", "6"]}, "3", "6"),
+        ({"validValues": ["2", "6"]}, "7", None),
+        ({"validRange": {"min": "2"}}, "1", "2"),
+        ({"validRange": {"min": "1", "step": "3"}}, "2", "4"),
+        ({"validRange": {"min": "1", "step": "500m"}}, "1200m", "2"),
+        ({"validRange": {"min": "1", "step": "3", "max": "6"}}, "5", None),
+    ],
+)
+def test_consumable_capacity(offline, policy, wanted, charged):
+    asked = request(capacity={"requests": {"size": wanted}}) if wanted else request()
+    assert offline.explain(*stocked(shared("d0", 8, **policy)), *wanting(asked))["requests"].get("cpu") == charged
+
+
+def test_the_pick_decides_even_if_another_device_would_fit(offline):
+    verdict = offline.explain(*stocked(worth("large", 12), worth("small", 1), cpu=8), *wanting(request(), cpu=2))
+    assert verdict["message"] == "Insufficient cpu: needs 14 (2 requested + 12 claimed), 8 free"
+
+
+def test_an_uncertain_pick_passes_if_any_possible_one_fits(offline):
+    asked = request(selectors=objects.selectors("sets.contains([1], [1])"))
+    verdicts = [
+        offline.explain(*stocked(worth("large", 12), worth("small", 4), cpu=cpu), *wanting(asked)) for cpu in (8, 2)
+    ]
+    assert [(v["fits"], v["uncertain"]) for v in verdicts] == [
+        (fits, "a selector cannot be evaluated") for fits in (True, False)
+    ]
+
+
+def test_past_the_bound_the_node_passes(offline):
+    pigeons = wanting(request(16), request(1, "s", selectors=NUMA_1))
+    verdict = offline.explain(*stocked(*numa(*[0] * 100)), *pigeons)
+    assert (verdict["fits"], verdict["uncertain"]) == (True, "the search passed its bound")

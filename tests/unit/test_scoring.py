@@ -1,0 +1,31 @@
+import pytest
+
+from extender.cache.desk import Desk
+from extender.cli.snapshot import Source
+from extender.sandbox import objects
+from policy.placement import scoring
+from tests.support.making import DRIVER, allocated, running, stocked, wanting, worth
+
+CLUSTER = [
+    *(obj for node in ("n1", "n2", "n3") for obj in stocked(worth("d0", 4), worth("d1", 4), cpu=10, node=node)),
+    allocated("held", "d0", node="n2"),
+    running("claimer", node="n2", claims=["held"]),
+    running("plain", 9, node="n3"),
+    *wanting(objects.request(DRIVER), cpu=1),
+]
+
+
+@pytest.mark.parametrize(
+    ("settings", "scores"),
+    [
+        ({"resources": {"cpu": 1}}, [5, 1, 0]),
+        ({"resources": {"cpu": 1}, "strategy": "MostAllocated"}, [5, 9, 0]),
+        ({}, [7, 5, 0]),
+        ({"resources": {"cpu": 3, "memory": 1, "hugepages-2Mi": 9}}, [6, 3, 0]),
+    ],
+)
+def test_requests_and_claims_count_alike_the_incoming_pods_included(offline, settings, scores):
+    policy = offline.write({"version": 1, "scoring": settings}, "policy")
+    cluster = Source([offline.write(CLUSTER)], policy_file=policy).load().cluster
+    desk, pod, rooms = Desk(cluster), cluster.pods.items["default/subject"], list(cluster.ledger.rooms.values())
+    assert scoring.scores(rooms, desk.judge(pod, desk.claims_of(pod)).verdicts(rooms), cluster.policy.scoring) == scores
