@@ -4,6 +4,7 @@ import asyncio
 import shlex
 import signal
 import sys
+from contextlib import suppress
 
 import click
 
@@ -43,9 +44,10 @@ def command(keep: bool, version: str, gates: str) -> None:
                 output.say(f"  {shlex.quote(str(sandbox.bin / 'kubectl'))} get pods -o wide")
                 output.say(f"  {shlex.quote(sys.executable)} -m extender nodes")
                 output.say("Press Ctrl-C to stop it.")
-                signal.pause()
+                with suppress(KeyboardInterrupt):
+                    signal.pause()
     except SandboxError as error:
         raise output.Failure(str(error)) from None
     except KeyboardInterrupt:
         output.say("Stopped, and cleaned up.")
-        raise SystemExit(0 if keep else 130) from None
+        raise SystemExit(130) from None

@@ -97,6 +97,7 @@ class Informer:
         self._version = None
         if where:
             self._version = await listing.replace(self.api, self.kind, where, self.sink, self.query, self.odd)
+            log.info("listed", kind=self.kind.name, objects=len(self.sink.known()))
         else:
             for key in list(self.sink.known()):
                 self.sink.drop(key)

@@ -90,7 +90,7 @@ class Sandbox:
 
     def certified(self, user: str) -> Json:
         """A kubeconfig's user, with its certificate embedded as kubeadm does it."""
-        issued = self.authority.issue_cert(common_name=user, organization_name="users")
+        issued = self.authority.issue_cert("localhost", common_name=user)
         parts = {"certificate": issued.cert_chain_pems[0], "key": issued.private_key_pem}
         return {f"client-{name}-data": base64.b64encode(pem.bytes()).decode() for name, pem in parts.items()}
 
@@ -110,14 +110,14 @@ class Sandbox:
         argv += ["--metrics-listen", metrics, "--kubeconfig", kubeconfig or self.kubeconfig, *flags]
         return Extender(self.spawn("dra-extender", argv), f"http://{verbs}", f"http://{metrics}")
 
-    def wait_for_apiserver(self) -> None:
-        self.apiserver.wait_for(f"{self.url}/readyz", ssl.create_default_context(cafile=self.ca))
+    def wait_for_apiserver(self, seconds: float = 120) -> None:
+        self.apiserver.wait_for(f"{self.url}/readyz", ssl.create_default_context(cafile=self.ca), seconds)
 
     def _start(self) -> None:
         self.directory = Path(tempfile.mkdtemp(prefix="dra-extender-"))
         self._cleanup.callback(shutil.rmtree, self.directory, ignore_errors=True)
         self.etcd_url, peer = (f"http://127.0.0.1:{self.port()}" for _ in range(2))
-        etcd = self.spawn(
+        self.etcd = self.spawn(
             "etcd",
             [
                 self.bin / "etcd",
@@ -131,7 +131,7 @@ class Sandbox:
                 "--unsafe-no-fsync",
             ],
         )
-        etcd.wait_for(f"{self.etcd_url}/health")
+        self.etcd.wait_for(f"{self.etcd_url}/health")
         self._start_apiserver()
         self.controller_manager = self.spawn(
             "kube-controller-manager",

@@ -113,7 +113,7 @@ class Search:
             raise OutOfTime
 
     def _candidates_for(self, request: Request) -> list[_Candidate]:
-        """For a count, the matching devices that nobody has taken. For `All`, every matching device."""
+        """For a count, the matching devices that nobody has taken. For `All`, each that has the capacity left."""
         if request not in self._candidates:
             self._candidates[request] = list(self._find(request))
         return self._candidates[request]
@@ -134,8 +134,12 @@ class Search:
                 if not everything and device.name in pool.uses and self._taken(request, pool, device):
                     continue
                 consumed = capacity.consumption(request, device) if device.shareable or request.capacity else {}
-                if consumed is not None:
-                    yield _Candidate(shelf, pool.overlay.get(device.name, item), consumed, device.name in doubtful)
+                if consumed is None or (everything and not _holds(device, consumed, self._shares(pool, device))):
+                    continue
+                yield _Candidate(shelf, pool.overlay.get(device.name, item), consumed, device.name in doubtful)
+
+    def _shares(self, pool: Pool, device: Device) -> list[Amounts]:
+        return [use.consumed or {} for use in self._uses(pool, device.name)]
 
     def _uses(self, pool: Pool, name: str) -> list[Use]:
         _, released, promised, lenient = self.scene
@@ -160,10 +164,8 @@ class Search:
         if not device.shareable:
             free = not any(choice.claim == claim or not request.admin for choice in mine)
             return free and self._counters_allow(candidate)
-        shares = [use.consumed or {} for use in self._uses(pool, device.name)]
-        shares += [choice.candidate.consumed for choice in mine]
-        needed = quantity.total((consumed, *shares))
-        if any(needed[name] > device.capacity[name].value for name in consumed):
+        shares = self._shares(pool, device) + [choice.candidate.consumed for choice in mine]
+        if not _holds(device, consumed, shares):
             return False
         return bool(shares) or self._counters_allow(candidate)  # A shared device pays its counters once.
 
@@ -211,6 +213,11 @@ def give(request: Request, pool: Pool, item: Item, consumed: Amounts) -> Given:
     device = DeviceId(pool.id, item.device.name)
     exclusive = not item.device.shareable
     return Given(Pick(request.name, device, consumed or None, exclusive, request.admin, request.tolerations), item)
+
+
+def _holds(device: Device, consumed: Amounts, shares: list[Amounts]) -> bool:
+    needed = quantity.total((consumed, *shares))
+    return all(needed[name] <= device.capacity[name].value for name in consumed)
 
 
 def _spend(spent: dict[CounterSet, Amounts], shelf: Shelf, device: Device) -> None:

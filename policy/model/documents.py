@@ -31,7 +31,7 @@ class _Loader(yaml.CSafeLoader):
 
 
 for _tag in ("bool", "int", "float", "timestamp", "binary", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.yaml_constructors["tag:yaml.org,2002:str"])
 
 
 def load(content: bytes) -> list[Any]:

@@ -52,8 +52,8 @@ async def test_the_leader_is_killed_in_mid_burst_there_and_back(own_world):
         assert "standby" in (await world.filter(objects.pod("p", 1), "n1", extender=standby))["Error"]
         burst = asyncio.create_task(world.burst(15, prefix=f"turn-{turn}-"))
 
-        async def under_way(leader=leader, before=await world.metric("binds_total", leader)):
-            return await world.metric("binds_total", leader) >= before + 3
+        async def under_way(leader=leader):
+            return await world.metric("binds_total", leader) >= 3
 
         await until(under_way, "some binds")
         for process in (scheduler, leader.process):

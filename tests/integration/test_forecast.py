@@ -10,13 +10,12 @@ from collections import Counter
 import pytest
 
 from extender.cli.snapshot import Source
-from extender.sandbox import objects
 from extender.sandbox.client import failure, results, until
 from policy.devices.forecast import Forecaster
 from policy.model import kinds
 from policy.model.requests import parse_spec
 from policy.placement.judge import never
-from tests.support.puzzles import DRIVER, FEATURES, Puzzle
+from tests.support.puzzles import DEVICE_CLASS, FEATURES, Puzzle
 from tests.support.world import MINOR
 
 PUZZLES = int(os.environ.get("FORECAST_PUZZLES", "200"))
@@ -31,10 +30,6 @@ def forecast(cluster, puzzle, claims):
     return picks or [None], found.open
 
 
-def known_difference(puzzle, claims, foreseen, actual):
-    return None
-
-
 @pytest.mark.gates("beta")
 @pytest.mark.timeout(3600)
 async def test_the_forecast_names_the_devices_that_the_scheduler_allocates(own_world):
@@ -42,7 +37,7 @@ async def test_the_forecast_names_the_devices_that_the_scheduler_allocates(own_w
     puzzles = [Puzzle(seed, MINOR) for seed in range(PUZZLES)]
     admin = {"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}}
     await world.api.patch("/api/v1/namespaces/team", admin)
-    await world.create_all([objects.device_class(DRIVER), *(obj for puzzle in puzzles for obj in puzzle.setting)])
+    await world.create_all([DEVICE_CLASS, *(obj for puzzle in puzzles for obj in puzzle.setting)])
     world.start_scheduler("stock", extenders=[])
     outcomes, exercised, unexplained = Counter(), set(), []
     for turn in range(3):
@@ -72,11 +67,11 @@ async def test_the_forecast_names_the_devices_that_the_scheduler_allocates(own_w
                     "one of several foreseen" if len(foreseen) > 1 else "same devices" if actual else "no devices"
                 ] += 1
                 exercised |= puzzle.features if actual else set()
-            elif cause := known_difference(puzzle, claims, foreseen, actual):
+            elif cause := puzzle.known_bug(actual):
                 outcomes[cause] += 1
             else:
                 unexplained.append(
-                    (pod["metadata"]["name"], sorted(puzzle.features), foreseen, actual, failure(pod)[:200])
+                    (pod["metadata"]["name"], sorted(puzzle.features), foreseen, actual, failure(pod)[:80])
                 )
     print(
         f"{3 * PUZZLES} pods on 1.{MINOR}:", *(f"{count:5} {name}" for name, count in outcomes.most_common()), sep="\n"

@@ -28,10 +28,10 @@ def container(objects, name):
     return next((c for c in containers if c["name"] == name), None)
 
 
-async def apply(world, objects):
-    for obj in objects:
-        query = {"fieldManager": "test", "force": "true", "fieldValidation": "Strict"}
-        await world.api.call("PATCH", path_of(obj), obj, query, "application/apply-patch+json")
+def apply(world, objects):
+    command = [world.sandbox.bin / "kubectl", f"--kubeconfig={world.sandbox.kubeconfig}", "apply", "--filename=-"]
+    command += [f"--cache-dir={world.sandbox.directory}", "--server-side", "--force-conflicts", "--warnings-as-errors"]
+    subprocess.run(command, input=yaml.safe_dump_all(objects), text=True, check=True)
 
 
 async def start_shipped(world, config, extender_args, user, scheduler_user):
@@ -68,7 +68,7 @@ def test_the_workflow_passes_actionlint():
 
 async def test_the_default_install_places_pods_under_its_own_roles(own_world):
     world, installed = own_world, chart.installed()
-    await apply(world, installed)
+    apply(world, installed)
     template = chart.only(installed, "Deployment")["spec"]["template"]
     own = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "own", "namespace": HOME}, "spec": template["spec"]}
     assert (await world.create(own))["spec"]["schedulerName"] == "default-scheduler"
@@ -104,7 +104,7 @@ async def test_the_default_install_places_pods_under_its_own_roles(own_world):
 
 async def test_observing_runs_under_its_narrower_role(own_world):
     world, rendered = own_world, chart.render("extender.observe=true")
-    await apply(world, [obj for obj in rendered if not obj["kind"].endswith("Binding")])
+    apply(world, [obj for obj in rendered if not obj["kind"].endswith("Binding")])
     user, scheduler_user = {"token": await world.token()}, {"token": await world.token(HOME)}
     await start_shipped(
         world, scheduler_config(rendered), container(rendered, "extender")["args"], user, scheduler_user
@@ -118,7 +118,7 @@ async def test_observing_runs_under_its_narrower_role(own_world):
 
 async def test_the_emergency_exit_keeps_the_name_and_drops_the_extender(own_world):
     world, rendered = own_world, chart.render("extender.enabled=false")
-    await apply(world, rendered)
+    apply(world, rendered)
     assert container(rendered, "extender") is None
     await start_shipped(world, scheduler_config(rendered), None, None, {"token": await world.token(HOME)})
     await world.cpu_nodes("n1", cpus=4)
@@ -128,8 +128,9 @@ async def test_the_emergency_exit_keeps_the_name_and_drops_the_extender(own_worl
 
 async def test_helm_installs_upgrades_and_uninstalls(own_world):
     world = own_world
-    for obj in chart.installed()[1:]:
-        await world.delete(obj)
+    for obj in chart.installed():
+        if obj["kind"] != "Namespace":
+            await world.delete(obj)
 
     def helm(*args):
         command = [chart.helm(), *args, f"--namespace={HOME}", f"--kubeconfig={world.sandbox.kubeconfig}"]
@@ -146,7 +147,7 @@ async def test_helm_installs_upgrades_and_uninstalls(own_world):
 async def test_the_self_managed_install_extends_the_default_scheduler(own_world):
     world = own_world
     (static_pod,) = chart.load((SELF_MANAGED / "dra-extender.yaml").read_text())
-    await apply(world, [*chart.render("mode=selfManaged"), static_pod])
+    apply(world, [*chart.render("mode=selfManaged"), static_pod])
     config = yaml.safe_load((SELF_MANAGED / "scheduler.yaml").read_text())
     user, scheduler_user = (world.sandbox.certified(name) for name in (HOME, "system:kube-scheduler"))
     await start_shipped(world, config, static_pod["spec"]["containers"][0]["args"], user, scheduler_user)
@@ -190,7 +191,7 @@ async def test_kubeadm_applies_the_patch(world, tmp_path):
 @pytest.mark.gates("mutating")
 async def test_the_admission_policies_keep_other_schedulers_out_of_the_pool(own_world):
     world = own_world
-    await apply(world, chart.render("admission.validate=true", "admission.mutate=true", version=f"v1.{MINOR}.0"))
+    apply(world, chart.render("admission.validate=true", "admission.mutate=true", version=f"v1.{MINOR}.0"))
     await world.api.patch("/api/v1/namespaces/team", {"metadata": {"labels": {"dra-extender/schedule": "true"}}})
 
     async def attempt(client=world, owners=(), **options):

@@ -72,7 +72,8 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, line, code):
         try:
             said = ""
             while line not in said:
-                assert (more := demo.stdout.readline()), said
+                more = demo.stdout.readline()
+                assert more, said
                 said += more
             if code == 0:
                 kubeconfig, kubectl = re.search(r"KUBECONFIG=(\S+)\n +(\S+)", said).groups()

@@ -37,7 +37,8 @@ async def test_a_burst_stops_at_the_quota_and_goes_on_when_it_rises(world):
 
         await until(there, f"{count} pods to be left")
         await asyncio.sleep(QUIET_SECONDS)
-        assert len(waiting := await world.waiting()) == count
+        waiting = await world.waiting()
+        assert len(waiting) == count
         return waiting
 
     waiting = await settles_at(3)

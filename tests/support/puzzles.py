@@ -32,17 +32,49 @@ FEATURES = (
     "admin",
 )
 FEATURES += ("generations", "slices", "network")
+_LEAK_COUNTERS = {"taints", "match", "distinct", "shared"}
+DEVICE_CLASS = objects.device_class(DRIVER, selectors=objects.selectors(f'"numa" in device.attributes["{DRIVER}"]'))
+_DECOYS = 16
+"""Huge devices that no class selects. They come first in a slice, where 1.34 checks a pick against the wrong one."""
 
 
 class Puzzle:
-    """One node, its slices, and pods to be placed one after another."""
+    """One node, its slices, and pods to be placed one after another.
+
+    A wary puzzle steers round every known bug of the allocator, so there no difference is excused.
+    """
 
     def __init__(self, seed, minor):
         self.chance = chance = random.Random(seed)
         self.node, self.minor = f"n{seed}", minor
         self.features = set(chance.sample(FEATURES, chance.randint(1, 4)))
+        self.wary = seed % 2 == 0
+        if self.wary:
+            self.features -= {"distinct", *(_LEAK_COUNTERS if "counters" in self.features else ())}
+            self.features -= {"all"} if "alternatives" in self.features else set()
         self.setting = [objects.node(self.node, labels={"puzzle": self.node}), *self._slices()]
         self.pods = [self._pod(f"{self.node}-p{n}") for n in range(3)]
+
+    def known_bug(self, allocated):
+        """The bug of this version's allocator that could explain a difference, the most telling first."""
+        if self.wary:
+            return None
+        old = self.minor == 34
+        bugs = {
+            "one request takes a shared device twice": self.minor < 36
+            and any(len(set(picks)) < len(picks) for picks in allocated or ()),
+            "distinctAttribute lets equal values through": "distinct" in self.features,
+            "All under firstAvailable mixes alternatives": old and {"all", "alternatives"} <= self.features,
+            "counters are spent on a device that is not taken, or twice": self.minor < 37
+            and "counters" in self.features
+            and self.features & _LEAK_COUNTERS,
+            "the nth pick is checked against the slice's nth device": old and self.features & {"capacity", "shared"},
+        }
+        return next((name for name, applies in bugs.items() if applies), None)
+
+    def _one_or_two(self):
+        """With the decoys, 1.34 would let `All` overfill a shared device that the same pod also takes."""
+        return 1 if self.wary and {"all", "shared"} <= self.features else self.chance.choice([1, 1, 2])
 
     def _uses(self, feature, share=0.5):
         return feature in self.features and self.chance.random() < share
@@ -70,13 +102,17 @@ class Puzzle:
         specs = [
             {"devices": [self._device(f"d{s}{n}") for n in range(self.chance.randint(3, 8))]} for s in range(count)
         ]
+        for s, spec in enumerate(specs if self.wary else ()):
+            spec["devices"][:0] = [
+                objects.device(f"x{s}-{n}", capacity={"size": {"value": "99"}}) for n in range(_DECOYS)
+            ]
         if "counters" in self.features:  # From 1.35 they are in a slice of their own.
             specs = [spec | counters for spec in specs] if self.minor == 34 else [*specs, {"devices": [], **counters}]
         pool = {"name": self.node, "generation": 2, "resourceSliceCount": len(specs)}
         specs = [spec | {"pool": pool} for spec in specs]
         if "generations" in self.features:
             old = {"name": self.node, "generation": 1, "resourceSliceCount": 1}
-            specs.insert(0, {"devices": [objects.device("old")], "pool": old})
+            specs.insert(0, {"devices": [self._device("old") | {"consumesCounters": None}], "pool": old})
         for index, spec in enumerate(specs):
             made = objects.resource_slice(self.node, DRIVER, **spec)
             made["metadata"]["name"] += f"-{index}"
@@ -88,7 +124,8 @@ class Puzzle:
     def _wish(self):
         chance = self.chance
         wish = {"deviceClassName": DRIVER}
-        wish |= {"allocationMode": "All"} if self._uses("all", 0.4) else {"count": chance.choice([1, 1, 2, 3])}
+        count = 1 if self.wary and "shared" in self.features else chance.choice([1, 1, 2, 3])
+        wish |= {"allocationMode": "All"} if self._uses("all", 0.4) else {"count": count}
         if self._uses("selectors", 0.8) or "allocationMode" in wish:
             wish["selectors"] = objects.selectors(chance.choice(SELECTORS))
         if self._uses("capacity", 0.7) or self._uses("shared"):
@@ -103,7 +140,7 @@ class Puzzle:
         return {"name": name, "exactly": self._wish() | ({"adminAccess": True} if self._uses("admin", 0.3) else {})}
 
     def _claim(self, name):
-        requests = [self._request(f"r{n}") for n in range(self.chance.choice([1, 1, 2]))]
+        requests = [self._request(f"r{n}") for n in range(self._one_or_two())]
         constraints = [
             {key: f"{DRIVER}/{attribute}", "requests": self.chance.choice([[], ["r0"]])}
             for key, attribute, feature in (
@@ -115,7 +152,7 @@ class Puzzle:
         return objects.claim(name, *requests, namespace="team", constraints=constraints)
 
     def _pod(self, name):
-        claims = [self._claim(f"{name}-c{n}") for n in range(self.chance.choice([1, 1, 2]))]
+        claims = [self._claim(f"{name}-c{n}") for n in range(self._one_or_two())]
         names = [claim["metadata"]["name"] for claim in claims]
         return objects.pod(
             name, claims=names, namespace="team", scheduler="stock", nodeSelector={"puzzle": self.node}

@@ -63,7 +63,7 @@ class World(Stage):
         for extender in self.extenders:
             log = extender.process.log.read_text()
             lines = log.splitlines()
-            print(*lines[-15:], sep="\n")
+            print(*[line for line in lines if '"listed"' not in line][-15:], sep="\n")
             assert not [line for line in lines if "Traceback" in line][:1]
 
     async def token(self, account=LEAST_PRIVILEGED):
@@ -97,8 +97,9 @@ class World(Stage):
         await self.ready()
 
     def start_scheduler(self, name=HOME, extenders=None, config=None, kubeconfig=None, **changes):
-        extenders = [configuration.extender(self.extender.url) | changes] if extenders is None else extenders
-        config = config or configuration.scheduler(name, extenders, leader_elect=False)
+        if not config:
+            extenders = [configuration.extender(self.extender.url) | changes] if extenders is None else extenders
+            config = configuration.scheduler(name, extenders, leader_elect=False)
         self.processes.append(scheduler := self.sandbox.start_scheduler(config, kubeconfig))
         return scheduler
 

@@ -42,6 +42,14 @@ PICKS = {
         [*stocked(*numa(1, 1)), allocated("x", "d1"), *wanting(request(allocationMode="All"))],
         None,
     ),
+    "all-passes-over-a-full-shared-device": (
+        [
+            *stocked(shared("d0", 4), shared("d1", 4)),
+            allocated("x", "d0", consumedCapacity={"size": "3"}),
+            *wanting(request(allocationMode="All")),
+        ],
+        "d1",
+    ),
     "all-of-none": ([*stocked(*numa(0)), *wanting(request(allocationMode="All", selectors=NUMA_1))], None),
     "a-later-request-forces-the-next-option": ([*stocked(*numa(0, 0)), *wanting(first_of(2, 1), request())], "d0 d1"),
     "match": (

@@ -1,0 +1,135 @@
+"""Round trips to extenders, interleaved so that each sees the same machine."""
+
+import http.client
+import statistics
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import count
+
+import orjson
+
+from extender.sandbox.plane import Extender
+from loadtest import rig as rigs
+from loadtest.generator import CPU, Generator
+from loadtest.rig import Rig
+from loadtest.scheduling import NOOP
+from policy.model.fields import Json
+
+SAMPLE = 500
+CHURN_PER_SECOND = 50
+_PROBES = 200
+_WARM_UP = 0.2
+_UNEQUAL = {
+    "drivers": [
+        {
+            "name": CPU,
+            "selector": f'device.attributes["{CPU}"].coreType == "e-core"',
+            "nodeAllocatableResources": {"cpu": {"mapping": {"deviceMultiplier": "500m"}}},
+        }
+    ]
+}
+"""Devices that differ in worth, so that filter cannot skip the allocator's search."""
+
+
+class Caller:
+    def __init__(self, extender: Extender) -> None:
+        self._connection = http.client.HTTPConnection(extender.url.removeprefix("http://"))
+
+    def call(self, verb: str, body: bytes) -> tuple[float, bytes]:
+        began = time.perf_counter()
+        self._connection.request("POST", f"/{verb}", body)
+        answer = self._connection.getresponse().read()
+        return time.perf_counter() - began, answer
+
+
+class Probes:
+    """Pending pods of every workload, each offered the next sample of nodes as the scheduler would."""
+
+    def __init__(self, cluster: Generator) -> None:
+        made = {claims: [cluster.pending(n, "probes", claims) for n in range(_PROBES)] for claims in (False, True)}
+        self.claims = [claim for claim, _ in made[True]]
+        self._pods = {claims: [objects[-1] for objects in found] for claims, found in made.items()}
+        self._names = cluster.names
+
+    def bodies(self, claims: bool) -> Iterator[bytes]:
+        names, size = self._names * 2, min(SAMPLE, len(self._names))
+        for n in count():
+            start = n * (size + 1) % len(self._names)
+            yield orjson.dumps(
+                {"Pod": self._pods[claims][n % _PROBES], "Nodes": None, "NodeNames": names[start : start + size]}
+            )
+
+
+def compare(noop: Extender, ours: Mapping[str, Extender], bodies: Iterator[bytes], calls: int) -> Json:
+    """Each verb's percentiles, in microseconds and as a multiple of the no-op's filter."""
+    floor, callers = Caller(noop), {name: Caller(extender) for name, extender in ours.items()}
+    seconds: dict[str, list[float]] = {}
+    for _, body in zip(range(calls), bodies, strict=False):
+        seconds.setdefault(NOOP, []).append(floor.call("filter", body)[0])
+        for name, caller in callers.items():
+            taken, answer = caller.call("filter", body)
+            if not (passed := orjson.loads(answer).get("NodeNames")):
+                raise RuntimeError(f"filter passed no node: {answer[:200]!r}")
+            seconds.setdefault(f"{name} filter", []).append(taken)
+            survivors = orjson.dumps(orjson.loads(body) | {"NodeNames": passed})
+            seconds.setdefault(f"{name} prioritize", []).append(caller.call("prioritize", survivors)[0])
+    found = {name: _percentiles(values[int(calls * _WARM_UP) :]) for name, values in seconds.items()}
+    return {
+        name: {f"{p}Us": value for p, value in own.items()} | {f"{p}ToNoop": own[p] / found[NOOP][p] for p in own}
+        for name, own in found.items()
+    }
+
+
+def dense(nodes: int, calls: int) -> Json:
+    """128 devices a node and claims with CEL selectors, while pods with claims come and go."""
+    cluster = Generator(nodes, dense=True)
+    probes = Probes(cluster)
+    with rigs.filled([*cluster.hardware(), *cluster.population(nodes * 3), *probes.claims], gates="") as rig:
+        noop, results = rig.start_noop(), {}
+        for name, policy in (("alike", {}), ("unequal", _UNEQUAL)):
+            extender = rig.start_ours(policy)
+            with _churning(rig, cluster, first=nodes * 3):
+                results[name] = compare(noop, {name: extender}, probes.bodies(claims=True), calls)
+            extender.process.kill()
+    return {"nodes": nodes, "churnPerSecond": CHURN_PER_SECOND, **results}
+
+
+@contextmanager
+def _churning(rig: Rig, cluster: Generator, first: int) -> Iterator[None]:
+    alive: deque[list[Json]] = deque()
+    indices = count(first, 7)
+
+    def churn() -> None:
+        alive.append(cluster.running(next(indices), "churn", claims=True))
+        rig.put(alive[-1])
+        if len(alive) > CHURN_PER_SECOND:
+            rig.delete(reversed(alive.popleft()))
+
+    with repeatedly(churn, 1 / CHURN_PER_SECOND):
+        yield
+
+
+@contextmanager
+def repeatedly(action: Callable[[], object], pause: float) -> Iterator[None]:
+    done = threading.Event()
+
+    def work() -> None:
+        while not done.wait(pause):
+            action()
+
+    with ThreadPoolExecutor(1) as thread:
+        working = thread.submit(work)
+        try:
+            yield
+        finally:
+            done.set()
+        working.result()
+
+
+def _percentiles(seconds: Sequence[float]) -> dict[str, float]:
+    cuts = statistics.quantiles(seconds, n=100, method="inclusive")
+    return {"p50": cuts[49] * 1e6, "p99": cuts[98] * 1e6}

@@ -1,0 +1,29 @@
+"""The load test and the benchmarks at a tiny size, only to show that they work."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.chart import ROOT
+
+
+def run(module, *args):
+    return subprocess.run([sys.executable, "-m", module, *args], cwd=ROOT, text=True, stdout=subprocess.PIPE)
+
+
+@pytest.mark.parametrize("noop", [False, True], ids=["ours", "no-op"])
+def test_the_load_test_fails_exactly_when_a_node_is_overcommitted(tmp_path, noop):
+    report = tmp_path / "report.html"
+    result = run("loadtest.locust_run", "--nodes=1", "--seconds=10", f"--report={report}", *["--noop"] * noop)
+    assert (result.returncode, "overcommits" in result.stdout) == (noop, noop)
+    assert "/bind" in report.read_text()
+
+
+def test_the_benchmarks_write_their_figures_and_chart(tmp_path):
+    assert run("loadtest.bench", "--tiny", f"--out={tmp_path}").returncode == 0
+    results = json.loads((tmp_path / "bench.json").read_text())
+    assert results.keys() == {"machine", "throughput", "refusals", "waking", "scale", "dense"}
+    assert results["scale"]["sizes"]["full"]["objects"]["pods"] == 120
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
