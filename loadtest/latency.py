@@ -14,7 +14,7 @@ import orjson
 
 from extender.sandbox.plane import Extender
 from loadtest import rig as rigs
-from loadtest.generator import CPU, Generator
+from loadtest.generator import CPU, GPU, Generator
 from loadtest.rig import Rig
 from loadtest.scheduling import NOOP
 from policy.model.fields import Json
@@ -47,21 +47,21 @@ class Caller:
 
 
 class Probes:
-    """Pending pods of every workload, each offered the next sample of nodes as the scheduler would."""
+    """Pending pods of every workload. Each is offered the next sample of the nodes that have its driver."""
 
     def __init__(self, cluster: Generator) -> None:
-        made = {claims: [cluster.pending(n, "probes", claims) for n in range(_PROBES)] for claims in (False, True)}
-        self.claims = [claim for claim, _ in made[True]]
-        self._pods = {claims: [objects[-1] for objects in found] for claims, found in made.items()}
-        self._names = cluster.names
+        self._made = {
+            claims: [cluster.pending(n, "probes", claims) for n in range(_PROBES)] for claims in (False, True)
+        }
+        self.claims = [claim for claim, _ in self._made[True]]
+        self._names = {False: cluster.names, True: [name for name, kind in cluster.types.items() if kind.gpus]}
 
     def bodies(self, claims: bool) -> Iterator[bytes]:
-        names, size = self._names * 2, min(SAMPLE, len(self._names))
         for n in count():
-            start = n * (size + 1) % len(self._names)
-            yield orjson.dumps(
-                {"Pod": self._pods[claims][n % _PROBES], "Nodes": None, "NodeNames": names[start : start + size]}
-            )
+            *claim, pod = self._made[claims][n % _PROBES]
+            names = self._names[GPU in str(claim)]
+            start = n * (SAMPLE + 1) % len(names)
+            yield orjson.dumps({"Pod": pod, "Nodes": None, "NodeNames": (names[start:] + names[:start])[:SAMPLE]})
 
 
 def compare(noop: Extender, ours: Mapping[str, Extender], bodies: Iterator[bytes], calls: int) -> Json:

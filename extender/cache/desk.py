@@ -17,6 +17,7 @@ from policy.placement import demand
 from policy.placement.judge import Judge
 from policy.placement.quoting import Quoter, World
 from policy.placement.room import Holding, Room
+from policy.placement.scouting import Scout, Wishes
 from policy.placement.verdict import OUR_SUMMARY
 from policy.placement.victims import Planner
 
@@ -45,6 +46,7 @@ class Desk:
         self.busy: set[str] = set()
         """UIDs of pods that are being bound, or whose claims are being freed. Never both at once."""
         self._quoters: LRUCache[Hashable, Quoter] = LRUCache(MAX_QUOTERS)
+        self._scouts: LRUCache[Hashable, Scout] = LRUCache(MAX_QUOTERS)
         cluster.pending_changed = self._pending_changed
 
     def _pending_changed(self, uid: str, pod: Pod | None) -> None:
@@ -81,13 +83,22 @@ class Desk:
         likeness = None if thorough else wanted.likeness()
         quoter = self._quoters.get((cluster.epoch, likeness)) if likeness else None
         if not quoter:
-            world = World(cluster.classes.items, cluster.inventory.find, cluster.minor, cluster.policy.class_names)
-            quoter = Quoter(wanted, world, thorough)
+            world = World(cluster.classes.items, cluster.inventory.find, cluster.policy.class_names)
+            quoter = Quoter(wanted, world, self._scout(wanted.wishes(), thorough))
             if likeness:
                 self._quoters[cluster.epoch, likeness] = quoter
         promised = {hold.pod.uid: hold for hold in self.holds.against(pod)}
         allowances = cluster.quotas.allowances(pod, promised.values())
         return Judge(quoter, allowances, {} if binding else self.refusals.known(pod))
+
+    def _scout(self, wishes: Wishes, thorough: bool) -> Scout:
+        key = (self.cluster.epoch, wishes)
+        scout = None if thorough else self._scouts.get(key)
+        if not scout:
+            scout = Scout(wishes, self.cluster.classes.items, self.cluster.minor, thorough)
+            if not thorough:
+                self._scouts[key] = scout
+        return scout
 
     def planner(self, pod: Pod, claims: Sequence[Claim], doomed: Sequence[str] = ()) -> Planner:
         budgets = self.cluster.budgets.items.values()

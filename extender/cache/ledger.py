@@ -16,6 +16,8 @@ from policy.placement.room import Holding, Room
 class _Kind:
     """Stands for a long description of a room, and is far quicker to hash."""
 
+    __slots__ = ("__weakref__",)
+
 
 class Ledger:
     """A pod has at most one holding, keyed by its UID, and `post` swaps it in a single step.
@@ -38,9 +40,12 @@ class Ledger:
     @property
     def rooms(self) -> dict[str, Room]:
         """The listed nodes. Valid until the next `await`."""
+        self.balance()
+        return self._listed
+
+    def balance(self) -> None:
         while self._unbalanced:
             self._unbalanced.pop().balance()
-        return self._listed
 
     def post(self, uid: str, new: Holding | None) -> None:
         old = self.holdings.get(uid)

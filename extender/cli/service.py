@@ -205,4 +205,5 @@ def freeze_survivors_of_slow_collections() -> None:
             gc.freeze()
 
     gc.freeze()
+    gc.set_threshold(5000, 5, 5)  # By default a single reply to prioritize is enough to start one.
     gc.callbacks.append(watch)

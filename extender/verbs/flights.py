@@ -10,27 +10,32 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 from cachetools import FIFOCache
 
 from policy.model import quantity
 from policy.model.pods import Pod
 from policy.model.quantity import Amounts
-from policy.placement.room import Room
+from policy.placement.room import Room, bulk
 from policy.placement.verdict import Verdict
 
 WAIT_SECONDS = 0.1
-MAX_REMEMBERED = 1024
+MAX_REMEMBERED = 64
 
 
 @dataclass
 class Flight:
     pod: Pod
+    names: list[str]
     rooms: Sequence[Room]
     verdicts: Sequence[Verdict]
-    options: Collection[Verdict]
-    """The distinct verdicts that passed."""
+    distinct: Collection[Verdict]
     began: float = 0
+
+    @property
+    def options(self) -> list[Verdict]:
+        return [verdict for verdict in self.distinct if verdict.reason is None]
 
     @cached_property
     def cost(self) -> Amounts:
@@ -38,10 +43,20 @@ class Flight:
 
     @cached_property
     def by_node(self) -> dict[str, Verdict]:
-        return {room.node.name: v for room, v in zip(self.rooms, self.verdicts, strict=True) if v.reason is None}
+        return {name: verdict for name, verdict in zip(self.names, self.verdicts, strict=True) if not verdict.reason}
 
     def foreseen(self, node: str) -> Verdict | None:
-        return next((v for room, v in zip(self.rooms, self.verdicts, strict=True) if room.node.name == node), None)
+        return self.verdicts[self.names.index(node)] if node in self.names else None
+
+    def narrowed(self) -> "Flight":
+        """To the nodes that passed."""
+        passed = [verdict.reason is None for verdict in self.verdicts]
+        names, rooms, verdicts = (
+            compress(self.names, passed),
+            compress(self.rooms, passed),
+            compress(self.verdicts, passed),
+        )
+        return Flight(self.pod, list(names), list(rooms), list(verdicts), self.options)
 
 
 class Flights:
@@ -70,9 +85,11 @@ class Flights:
         if not self._airborne:
             return []
         others = self._airborne.values()
+        worst = quantity.total(f.cost for f in (flight, *others))
+        worst_bulk = bulk((name, worst[name]) for name in flight.cost)
+        tight = [room for room in flight.rooms if room.headroom <= worst_bulk]
         for resource, own in flight.cost.items():
-            worst = own + sum(other.cost.get(resource, 0) for other in others)
-            for room in [room for room in flight.rooms if own <= room.free.get(resource, 0) < worst]:
+            for room in [room for room in tight if own <= room.free.get(resource, 0) < worst[resource]]:
                 rivals = [other for other in others if room.node.name in other.by_node]
                 # The scheduler counts requests itself, so only claims can take it by surprise.
                 hidden = room.claimed(resource) or any(f.pod.claims for f in (flight, *rivals))

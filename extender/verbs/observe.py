@@ -22,7 +22,7 @@ async def filter_nodes(context: Context, offer: Offer) -> Json:
     _require_no_other_leader(context)
     with _if_possible():
         context.require_open()
-        enforcing.count(context, enforcing.assess(context, offer, context.desk.claims_of(offer.pod))[1])
+        enforcing.count(context, enforcing.assess(context, offer, context.desk.claims_of(offer.pod)))
     return wire.filter_reply(offer, offer.names)
 
 

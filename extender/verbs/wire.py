@@ -18,6 +18,8 @@ _KEYS = {
         *("PodName", "PodNamespace", "PodUID", "Node"),
     )
 }
+_parse_pod = fields.shared(2)(pods.parse_pod)
+"""Prioritize is sent the pod that filter has just been sent."""
 
 
 class Offer(NamedTuple):
@@ -116,7 +118,7 @@ def _pod(args: Json) -> Pod:
     if not (raw := fields.section(args, "Pod")):
         raise Malformed("Pod: is required")
     try:
-        return pods.parse_pod(raw)
+        return _parse_pod(raw)
     except Malformed as error:
         raise Malformed(f"Pod: {error}") from None
 

@@ -9,7 +9,7 @@ from policy.devices.search import Given
 from policy.model import matching
 from policy.model.quantity import NANO
 from policy.model.shapes import Shape
-from policy.placement import verdict
+from policy.placement import room, verdict
 from policy.placement.demand import ClaimUse
 from policy.placement.verdict import Bill, Reason, Verdict
 
@@ -67,4 +67,4 @@ def _inspect_devices(bill: Bill) -> Verdict:
     for pick, item in bill.given:
         if item.findings and not pick.admin and (fault := item.fault):
             return verdict.refuse(bill, Reason.DEVICE_UNHEALTHY, f"device {pick.device}: {fault.message}")
-    return Verdict(bill)
+    return Verdict(bill, bulk=room.bulk(bill.needs))

@@ -8,7 +8,10 @@ from policy.model import classes
 from policy.model.claims import Claim
 from policy.model.classes import DeviceClass
 from policy.model.pods import EXTENDED, Pod
+from policy.model.quantity import NANO
+from policy.model.requests import Request
 from policy.model.shapes import Shape
+from policy.placement.scouting import Wishes
 
 
 class ClaimUse(NamedTuple):
@@ -21,12 +24,11 @@ class ClaimUse(NamedTuple):
 class Demand(NamedTuple):
     shape: Shape
     claims: tuple[ClaimUse, ...]
-    backed: tuple[tuple[str, str], ...]
-    """Extended resources that DRA serves where a node does not, each with its DeviceClass."""
+    backed: tuple[Request, ...]
 
-    @property
-    def has_extended_claim(self) -> bool:
-        return any(EXTENDED in use.aliases for use in self.claims)
+    def wishes(self) -> Wishes:
+        specs = tuple([use.claim.spec for use in self.claims if use.claim.picks is None])
+        return Wishes(specs, self.backed, any(EXTENDED in use.aliases for use in self.claims))
 
     def likeness(self) -> Hashable | None:
         """Equal for pods that cost the same on every node. None if an allocation sets this one apart."""
@@ -43,7 +45,8 @@ def demand_of(pod: Pod, claims: Sequence[Claim], extended: Mapping[str, str], bi
         others = [consumer.name or consumer.uid for consumer in claim.consumers if not pod.is_consumer(consumer)]
         contested = others and (binding or len(others) == len(claim.consumers))
         uses.append(ClaimUse(claim, charges.aliases_of(pod, claim.key[1]), others[0] if contested else ""))
-    backed = tuple([(name, extended[name]) for name in sorted(footprint.total(pod.shape)) if name in extended])
+    total = footprint.total(pod.shape)
+    backed = tuple([Request(name, extended[name], total[name] // NANO) for name in sorted(total) if name in extended])
     return Demand(pod.shape, tuple(uses), backed)
 
 

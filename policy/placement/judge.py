@@ -25,18 +25,11 @@ class Judge:
 
     def verdicts(self, rooms: Sequence[Room], expired: Expired = never) -> list[Verdict]:
         """Where the pick is uncertain, a node passes if any possible pick fits."""
-        verdicts = []
-        for room, quote in zip(rooms, self.quotes(rooms, expired), strict=True):
-            # Every pod pays for this loop on every node, so the common case makes no call.
-            verdict = quote[0]
-            if verdict.reason is None:
-                free = room.free
-                for resource, amount in verdict.bill.needs:
-                    if free.get(resource, 0) < amount:
-                        verdict = _best(quote, room)
-                        break
-            verdicts.append(verdict)
-        return verdicts
+        # Every pod pays for this loop on every node, so the common case makes no call.
+        return [
+            quote[0] if quote[0].bulk < room.headroom else _best(quote, room)
+            for room, quote in zip(rooms, self.quotes(rooms, expired), strict=True)
+        ]
 
     def verdict(self, room: Room, expired: Expired = never) -> Verdict:
         return self.verdicts([room], expired)[0]
@@ -61,22 +54,23 @@ class Judge:
 
 def _best(quote: Quote, room: Room) -> Verdict:
     """The first option that fits, else the first that evictions could make fit, else the first."""
-    best = quote[0]
+    best, free = quote[0], room.free
     for option in quote:
         if option.reason is None:
-            shortage = _shortage(option, room)
-            if shortage is None:
+            for resource, amount in option.bill.needs:
+                if free.get(resource, 0) < amount:
+                    break
+            else:
                 return option
+            shortage = _shortage(option, room, resource)
             if best.reason is None or (shortage.resolvable and not best.resolvable):
                 best = shortage
     return best
 
 
-def _shortage(option: Verdict, room: Room) -> Verdict | None:
-    short = ""
+def _shortage(option: Verdict, room: Room, first: str) -> Verdict:
+    allocatable = room.node.allocatable
     for resource, amount in option.bill.needs:
-        if room.free.get(resource, 0) < amount:
-            if amount > room.node.allocatable.get(resource, 0):
-                return option.short_of(resource, resolvable=False)
-            short = short or resource
-    return option.short_of(short, resolvable=True) if short else None
+        if allocatable.get(resource, 0) < amount > room.free.get(resource, 0):
+            return option.short_of(resource, resolvable=False)
+    return option.short_of(first, resolvable=True)

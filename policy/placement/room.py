@@ -1,5 +1,6 @@
 """One node's account: what it has, who holds it, and which devices it reaches."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -15,6 +16,8 @@ from policy.model.quantity import NANO, Amounts
 
 TOP_SCORE = 10
 _NO_POD_LIMIT = 2**31 * NANO
+_UNITS = {"cpu": NANO, "memory": 4 * 2**30 * NANO}
+"""A common measure, so that one comparison settles most nodes. Any ratio is right; a typical one is quickest."""
 
 
 class Scoring(NamedTuple):
@@ -62,6 +65,8 @@ class Room:
     scale: Scale = Scale(())
     spare: float = 0
     """The LeastAllocated score before the next pod."""
+    headroom: float = 0
+    """A pod whose `bulk` is less than this certainly fits."""
 
     def add(self, holding: Holding) -> None:
         """Call `balance` before `free` or `spare` is next read."""
@@ -86,6 +91,7 @@ class Room:
         free["pods"] = allocatable.get("pods", _NO_POD_LIMIT) - len(self.holders) * NANO
         for name in self.reserve:
             free[name] = free.get(name, 0) - self.kept(name)
+        self.headroom = min([free.get(n, 0) / unit for n, unit in _UNITS.items()]) if free["pods"] >= NANO else 0
 
     def kept(self, resource: str) -> int:
         """What is left of the reserve for DaemonSet pods."""
@@ -128,6 +134,11 @@ class Room:
 
     def without_claims(self, released: set[ClaimKey], promised: tuple[Pick, ...] = ()) -> "Room":
         return replace(self, scene=Scene(self.scene.shelves, self.scene.released | released, promised), stamp=0)
+
+
+def bulk(needs: Iterable[tuple[str, int]]) -> float:
+    sizes = [amount / _UNITS[name] if name in _UNITS else math.inf for name, amount in needs if name != "pods"]
+    return max(sizes, default=0)
 
 
 @lru_cache(1024)

@@ -1,5 +1,6 @@
 """The answer about one pod and one node."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -64,6 +65,8 @@ class Verdict:
     resource: str = ""
     resolvable: bool = False
     """Evicting pods from the node could help."""
+    bulk: float = math.inf
+    """To compare with a room's headroom. Infinite for a refusal."""
     _shortages: dict[tuple[str, bool], "Verdict"] = field(default_factory=dict)
 
     def short_of(self, resource: str, resolvable: bool) -> "Verdict":

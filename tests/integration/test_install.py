@@ -151,7 +151,7 @@ async def test_the_self_managed_install_extends_the_default_scheduler(own_world)
     config = yaml.safe_load((SELF_MANAGED / "scheduler.yaml").read_text())
     user, scheduler_user = (world.sandbox.certified(name) for name in (HOME, "system:kube-scheduler"))
     await start_shipped(world, config, static_pod["spec"]["containers"][0]["args"], user, scheduler_user)
-    await world.cpu_nodes("n1", cpus=4)
+    await world.cpu_nodes("n1", cpus=5)  # The applied copy of the static pod lands here too.
     await world.place("claimer", claimed=4, scheduler="default-scheduler")
     await world.add("plain", 1, scheduler="default-scheduler")
     await world.rejected("plain", "counting claims")
