@@ -24,8 +24,9 @@ def command(keep: bool, version: str, gates: str) -> None:
     except ImportError as error:
         advice = 'install this project with its sandbox extra, as in: pip install ".[sandbox]"'
         raise output.Failure(f"the demo needs the package {error.name}: {advice}") from None
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
         signal.signal(number, signal.default_int_handler)
+    sys.unraisablehook = _repeat_lost_interrupt
     try:
         # The gate lets the demo play a kubelet that reports on its devices. It is on by default from 1.36.
         with plane.Sandbox(version, f"ResourceHealthStatus=true,{gates}".rstrip(",")) as sandbox:
@@ -51,3 +52,11 @@ def command(keep: bool, version: str, gates: str) -> None:
     except KeyboardInterrupt:
         output.say("Stopped, and cleaned up.")
         raise SystemExit(130) from None
+
+
+def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that strikes in a fork hook or a finalizer."""
+    if lost.exc_type is KeyboardInterrupt:
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+    else:
+        sys.__unraisablehook__(lost)

@@ -94,3 +94,15 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, line, code):
             demo.send_signal(signal.SIGINT)
         assert demo.wait(60) == code
     assert ([child for child in children if child.is_running()], list(tmp_path.iterdir())) == ([], [])
+
+
+def test_a_ctrl_c_that_strikes_during_a_fork_is_not_lost(tmp_path):
+    script = """if True:
+        import os, runpy, signal
+        once = [signal.SIGINT]
+        os.register_at_fork(after_in_parent=lambda: once and signal.raise_signal(once.pop()))
+        runpy.run_module("extender")
+    """
+    environment = ENVIRONMENT | {"TMPDIR": str(tmp_path)}
+    demo = subprocess.run([sys.executable, "-c", script, "demo"], capture_output=True, env=environment, check=False)
+    assert (demo.returncode, list(tmp_path.iterdir())) == (130, [])
