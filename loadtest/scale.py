@@ -66,10 +66,13 @@ def _start(rig: Rig) -> tuple[Extender, Json]:
 
 
 async def _download(rig: Rig) -> dict[str, int]:
+    """In pages of the size that kubectl and client-go use, as our smaller ones could flatter us."""
+    counts = {}
     async with calls.connect(str(rig.sandbox.kubeconfig)) as api:
-        return {
-            k.plural: sum([len(page["items"]) async for page in listing.pages(api, calls.path(k))]) for k in _LISTED
-        }
+        for kind in _LISTED:
+            pages = listing.pages(api, calls.path(kind), {"limit": 500})
+            counts[kind.plural] = sum([len(page["items"]) async for page in pages])
+    return counts
 
 
 def _stalls(rig: Rig, extender: Extender, bodies: Iterator[bytes]) -> Json:

@@ -10,9 +10,9 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
 from extender.cache.desk import Desk
-from extender.controllers.pacing import Pacer
 from extender.kube import statuses
 from extender.kube.gate import Gate
+from extender.pacing import Pacer
 from extender.telemetry.metrics import PREFIX, Metrics
 from policy.devices import health
 from policy.model import quantity

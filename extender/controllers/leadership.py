@@ -34,7 +34,7 @@ async def _sleep_until(moment: float) -> None:
 
 
 async def lead(gate: Gate, started: float, take_over: Callable[[], None]) -> None:
-    """A predecessor's last Binding can land until its server timeout has passed, so we list after that."""
+    """A predecessor's last Binding can land until its server timeout has passed, so we catch up after that."""
     while True:
         while (term := gate.term) is None:
             await asyncio.sleep(_POLL_SECONDS)
@@ -55,7 +55,6 @@ async def lead(gate: Gate, started: float, take_over: Callable[[], None]) -> Non
 
 async def _catch_up(gate: Gate, since: float) -> None:
     await _sleep_until(since)
-    for informer in gate.informers:
-        # Without a Lease we have only just started, so each first list is newer than the old process's reads.
-        binds = (kinds.SLICE, kinds.CLAIM, kinds.POD) if gate.tenure else (kinds.POD,)
-        await informer.catch_up(since if informer.kind in binds else 0)
+    # Without a Lease we have only just started, so each first list is newer than the old process's reads.
+    binds = (kinds.SLICE, kinds.CLAIM, kinds.POD) if gate.tenure else (kinds.POD,)
+    await asyncio.gather(*(informer.catch_up(since if informer.kind in binds else 0) for informer in gate.informers))

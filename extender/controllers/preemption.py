@@ -9,13 +9,13 @@ import structlog
 from extender.cache.desk import Desk
 from extender.cache.waiting import Waiter
 from extender.controllers.nominating import Nominator
-from extender.controllers.pacing import Pacer
 from extender.kube import api as calls
 from extender.kube import listing
 from extender.kube import pods as kube_pods
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
 from extender.kube.gate import Gate
+from extender.pacing import Pacer
 from extender.telemetry import events
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics

@@ -7,8 +7,8 @@ from pathlib import Path
 import structlog
 
 from extender.cache.cluster import Cluster
-from extender.controllers.pacing import Pacer
 from extender.kube.gate import Gate
+from extender.pacing import Pacer
 from extender.telemetry.metrics import Metrics
 from policy.config.settings import Policy
 from policy.model.fields import Malformed

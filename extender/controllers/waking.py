@@ -11,12 +11,12 @@ from extender.cache.cluster import EVERY_NAMESPACE
 from extender.cache.desk import ClaimMissing, Desk
 from extender.cache.waiting import Waiter
 from extender.controllers.nominating import Nominator
-from extender.controllers.pacing import Pacer
 from extender.controllers.preemption import Preemptor
 from extender.kube import claims as kube_claims
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
 from extender.kube.gate import Gate
+from extender.pacing import Pacer
 from policy.model.claims import Claim
 from policy.model.pods import Pod
 from policy.placement import scoring

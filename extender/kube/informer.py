@@ -1,9 +1,11 @@
 """Keeps a store equal to one kind of object on the API server."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import structlog
@@ -22,7 +24,12 @@ PROBE_SECONDS = 2
 """The first watch after a failure is short, so that a quiet cluster soon proves to be reachable."""
 GRACE_SECONDS = 5
 """How long after its timeout we give up on a watch that has not ended."""
+BOOKMARK_SECONDS = 4
+"""The server sends a bookmark about 2 s before a watch's timeout, so this one soon gets one."""
+OVERTAKE_SECONDS = 8
+"""Less than a silent watch takes to fail, which would start the attempt again."""
 MAX_BACKOFF_SECONDS = 5.0
+_EVENTS_PER_TURN = 25
 
 log = structlog.get_logger()
 
@@ -45,23 +52,20 @@ class Informer:
     odd: Callable[[], None] = lambda: None
     contact: float | None = None
     """The time of the last event, bookmark or clean end of a watch. None until the first list is in."""
-    listed: float = float("-inf")
-    """When the last complete list began."""
+    _current: float = -math.inf
+    """The sink is known to hold every change made before this time."""
     _version: int | None = None
     _path: str | None = None
-    _wanted: float = float("-inf")
+    _wanted: float = -math.inf
     _progress: asyncio.Event = field(default_factory=asyncio.Event)
     _interrupt: asyncio.Timeout | None = None
 
     async def catch_up(self, since: float) -> None:
-        """Returns once the sink holds every change made before `since`.
-
-        A watch cannot prove that, as the server's cache may lag and a quiet kind has no events.
-        """
+        """Returns once the sink holds every change made before `since`."""
         self._wanted = max(self._wanted, since)
-        if self.listed < since and self._interrupt and not self._interrupt.expired():
+        if self._current < since and self._interrupt and not self._interrupt.expired():
             self._interrupt.reschedule(0)
-        while self.listed < since:
+        while self._current < since:
             await self._progress.wait()
 
     async def run(self) -> None:
@@ -81,11 +85,12 @@ class Informer:
 
     async def _cycle(self, seconds: int) -> None:
         where = self.locate()
-        if self._version is None or where is None or where != self._path or self.listed < self._wanted:
+        watchable = self._version is not None and where == self._path
+        if not (where and watchable and (self._current >= self._wanted or await self._overtake(where))):
             await self._list(where)
         try:
             async with asyncio.timeout(None) as self._interrupt:
-                if self.listed >= self._wanted:
+                if self._current >= self._wanted:
                     await (self._watch(where, seconds) if where else asyncio.sleep(PROBE_SECONDS))
         except TimeoutError:
             pass
@@ -101,11 +106,30 @@ class Informer:
         else:
             for key in list(self.sink.known()):
                 self.sink.drop(key)
-        self._path, self.listed, self.contact = where, began, time.monotonic()
+        self._path = where
+        self._reached(began)
+
+    async def _overtake(self, where: str) -> bool:
+        """A consistent read names a version that is new enough, and we watch until we have seen it.
+
+        That spares a list, which takes minutes on a large cluster. But the server promises no bookmarks.
+        """
+        began = time.monotonic()
+        newest = listing.version_of(await self.api.get(where, {"limit": 1} | self.query))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(OVERTAKE_SECONDS):
+                while (self._version or 0) < newest:
+                    await self._watch(where, BOOKMARK_SECONDS, until=newest)
+                self._reached(began)
+                return True
+        return False
+
+    def _reached(self, moment: float) -> None:
+        self._current, self.contact = moment, time.monotonic()
         self._progress.set()
         self._progress.clear()
 
-    async def _watch(self, where: str, seconds: int) -> None:
+    async def _watch(self, where: str, seconds: int, until: float = math.inf) -> None:
         began = time.monotonic()
         query: Query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": seconds}
         query |= {"resourceVersion": self._version or 0} | self.query
@@ -113,8 +137,10 @@ class Informer:
         async with self.api.lines(where, query, seconds + GRACE_SECONDS) as lines:
             async for line in lines:
                 self._handle(calls.decode(line))
+                if (self._version or 0) >= until:
+                    return
                 events += 1
-                if events % listing.BATCH == 0:
+                if events % _EVENTS_PER_TURN == 0:
                     await asyncio.sleep(0)
         if not events and time.monotonic() - began < 1:
             raise ApiError(0, "the watch ended at once")
@@ -129,7 +155,7 @@ class Informer:
             listing.apply(self.kind, self.sink, raw, self.odd, deleted=event.get("type") == "DELETED")
         self.contact = time.monotonic()
         try:
-            version = fields.integer(fields.section(fields.section(event, "object"), "metadata"), "resourceVersion")
+            version = listing.version_of(fields.section(event, "object"))
         except Malformed:  # It has been logged as odd.
             return
         if version:

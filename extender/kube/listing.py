@@ -9,14 +9,16 @@ import structlog
 
 from extender.kube import api as calls
 from extender.kube.api import Api, Query
+from extender.pacing import Pacer
 from policy.model import fields
 from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
 
-PAGE_SIZE = 500
+MAX_PAGE_SIZE = 500
+FIRST_PAGE_SIZE = 50
+PAGE_BYTES = 2**20
+"""Parsing a page holds up every verb, and a slice can be a hundred times the size of a claim."""
 PAGE_SECONDS = 60
-BATCH = 25
-"""Objects handled before verbs get a turn."""
 
 log = structlog.get_logger()
 
@@ -31,16 +33,18 @@ class Sink(Protocol):
 async def pages(api: Api, where: str, query: Query | None = None) -> AsyncGenerator[Json, None]:
     """Fetches each page while the caller works on the one before."""
 
-    def fetch(token: str) -> asyncio.Task[bytes]:
-        paging: Query = {"limit": PAGE_SIZE, "continue": token} if token else {"limit": PAGE_SIZE}
+    def fetch(size: int, token: str) -> asyncio.Task[bytes]:
+        paging: Query = {"limit": size, "continue": token} if token else {"limit": size}
         return asyncio.create_task(api.fetch("GET", where, None, paging | (query or {}), calls.JSON, PAGE_SECONDS))
 
-    ahead = fetch("")
+    size = FIRST_PAGE_SIZE
+    ahead = fetch(size, "")
     try:
         while True:
-            page = calls.decode(await ahead)
+            page = calls.decode(content := await ahead)
             if token := fields.text(fields.section(page, "metadata"), "continue"):
-                ahead = fetch(token)
+                size = min(size * PAGE_BYTES // len(content) + 1, MAX_PAGE_SIZE)
+                ahead = fetch(size, token)
             yield page
             if not token:
                 return
@@ -59,20 +63,22 @@ async def replace(
 ) -> int:
     """Makes the sink hold exactly what is listed, and returns the list's resourceVersion."""
     unseen = set(sink.known())
-    version = 0
+    version, pacer = 0, Pacer() if unseen else Pacer(rest=0)  # No verb is answered during a first list.
     async with aclosing(pages(api, where, query)) as listed:
         async for page in listed:
-            version = fields.integer(fields.section(page, "metadata"), "resourceVersion")
-            for index, raw in enumerate(fields.sequence(page, "items")):
-                if index % BATCH == 0:
-                    await asyncio.sleep(0)
+            version = version_of(page)
+            for raw in fields.sequence(page, "items"):
+                await pacer.breathe()
                 unseen.discard(apply(kind, sink, raw, odd))
-    for index, key in enumerate(unseen):
+    for key in unseen:
         sink.drop(key)
-        if index % BATCH == 0:
-            await asyncio.sleep(0)
+        await pacer.breathe()
     sink.advance(version)
     return version
+
+
+def version_of(raw: Json) -> int:
+    return fields.integer(fields.section(raw, "metadata"), "resourceVersion")
 
 
 def apply(kind: Kind, sink: Sink, raw: object, odd: Callable[[], None], deleted: bool = False) -> Hashable:

@@ -4,6 +4,8 @@ import asyncio
 import signal
 import socket
 
+import pytest
+
 from extender.sandbox import objects
 from extender.sandbox.client import until
 from extender.verbs import configuration
@@ -12,6 +14,12 @@ from tests.support.world import HOME
 
 LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{HOME}/leases"
 FOLLOW = f"--follow-lease={HOME}/{HOME}"
+
+
+@pytest.fixture
+def bookmarks(monkeypatch):
+    """The API server cannot ask conda-forge's old etcd how far it has got, so have it say so unasked."""
+    monkeypatch.setenv("ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL", "500ms")
 
 
 async def hand_lease_to(world, holder):
@@ -41,7 +49,7 @@ async def start_replica(world, name):
     return extender, world.start_scheduler(config=config, kubeconfig=kubeconfig)
 
 
-async def test_the_leader_is_killed_in_mid_burst_there_and_back(own_world):
+async def test_the_leader_is_killed_in_mid_burst_there_and_back(bookmarks, own_world):
     world, nodes = own_world, [f"n{n}" for n in range(12)]
     await world.cpu_nodes(*nodes)
     a = await start_replica(world, "a")
@@ -86,6 +94,29 @@ async def test_a_new_leader_catches_up_with_binds_that_its_watch_has_not_shown(o
     assert "standby" in await world.bind(second, "n1", a)
     await world.reaches("leader", 1, b)
     assert "Insufficient cpu" in await world.bind(second, "n1", b)
+
+
+async def test_a_warm_standby_takes_over_through_its_watches_and_lists_nothing(bookmarks, own_world):
+    world, proxy = own_world, await own_world.proxy()
+    await world.cpu_nodes("n1", cpus=8)
+    await hand_lease_to(world, "b")
+    await world.start_extender(FOLLOW, "--identity=a", proxy=proxy)
+    lists = proxy.count("GET", r"\?limit=\d\d")
+    proxy.pause("pods")
+    await world.add("bound-by-b", 8, nodeName="n1")
+    pod = await world.add("p", 1)
+    await hand_lease_to(world, "a")
+
+    async def asked_for_the_version():
+        return proxy.count("GET", r"/v1/pods\?limit=1$")
+
+    await until(asked_for_the_version, "a consistent read")
+    await asyncio.sleep(0.5)
+    assert "catching up" in await world.bind(pod, "n1")
+    proxy.resume("pods")
+    await world.reaches("leader", 1)
+    assert "Insufficient cpu" in await world.bind(pod, "n1")
+    assert proxy.count("GET", r"\?limit=\d\d") == lists > 0
 
 
 async def test_catching_up_in_one_term_says_nothing_about_the_next(own_world):

@@ -52,7 +52,7 @@ async def test_lists_are_paged(world):
     proxy = await world.proxy()
     await world.start_extender(proxy=proxy)
     await world.holds("n1", 6)
-    assert proxy.count("GET", r"/v1/pods\?.*continue=") == 1
+    assert proxy.count("GET", r"/v1/pods\?.*continue=") >= 2
 
 
 async def gone_in_the_stream(request, forward):

@@ -9,10 +9,11 @@ _REST_SECONDS = 0.001
 
 
 class Pacer:
-    def __init__(self) -> None:
+    def __init__(self, rest: float = _REST_SECONDS) -> None:
+        self._rest = rest
         self._until = time.monotonic() + _SLICE_SECONDS
 
     async def breathe(self) -> None:
         if time.monotonic() > self._until:
-            await asyncio.sleep(_REST_SECONDS)
+            await asyncio.sleep(self._rest)
             self._until = time.monotonic() + _SLICE_SECONDS
