@@ -10,20 +10,20 @@ import orjson
 import psutil
 
 from extender.sandbox import binaries
-from loadtest import chart, latency, scale, scheduling
+from loadtest import chart, latency, scale, scheduling, throughput
 from policy.model.fields import Json
 
 Parts = dict[str, Callable[[], object]]
 
 FULL: Parts = {
-    "throughput": lambda: [scheduling.throughput(500, 800, repeats=6), scheduling.throughput(5000, 300, repeats=6)],
+    "throughput": lambda: [throughput.measure(500, 800, repeats=6), throughput.measure(5000, 300, repeats=6)],
     "refusals": lambda: [scheduling.refusals(nodes, repeats=3) for nodes in (20, 200)],
     "waking": lambda: [scheduling.waking(nodes, pods=20) for nodes in (400, 5000)],
     "scale": lambda: scale.measure(5000, 150_000, calls=5000),
     "dense": lambda: latency.dense(5000, calls=5000),
 }
 TINY: Parts = {
-    "throughput": lambda: [scheduling.throughput(12, 30, repeats=1)],
+    "throughput": lambda: [throughput.measure(12, 60, repeats=1)],
     "refusals": lambda: [scheduling.refusals(5, repeats=1)],
     "waking": lambda: [scheduling.waking(120, pods=2)],
     "scale": lambda: scale.measure(12, 120, calls=20),

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from loadtest.scheduling import CONTENDERS, NOOP
+from loadtest.throughput import CONTENDERS, NOOP
 from policy.model.fields import Json
 
 _COLOURS = ("#b0b0b0", "#707070", "#1f6fb2")

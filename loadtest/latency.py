@@ -16,7 +16,7 @@ from extender.sandbox.plane import Extender
 from loadtest import rig as rigs
 from loadtest.generator import CPU, GPU, Generator
 from loadtest.rig import Rig
-from loadtest.scheduling import NOOP
+from loadtest.throughput import NOOP
 from policy.model.fields import Json
 
 SAMPLE = 500

@@ -1,12 +1,12 @@
-"""What the real kube-scheduler achieves: throughput, refused binds, and the time to find one free node."""
+"""What the real kube-scheduler achieves: refused binds, and the time to find one free node."""
 
 import asyncio
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import orjson
-import psutil
 
 from extender.kube import api as calls
 from extender.sandbox import objects
@@ -16,38 +16,6 @@ from loadtest import rig as rigs
 from loadtest.generator import CPU, Generator
 from loadtest.rig import Rig
 from policy.model.fields import Json
-
-STOCK, NOOP, OURS = CONTENDERS = ("stock", "no-op", "dra-extender")
-_WARM_UP = 0.1
-"""The share of each run that is left out, while the scheduler fills its own caches."""
-
-
-def throughput(nodes: int, pods: int, repeats: int) -> Json:
-    """Only one contender's processes run at a time, each from a cold start, and their order rotates."""
-    rates: dict[str, list[float]] = {name: [] for name in CONTENDERS}
-    processor: dict[str, list[float]] = {NOOP: [], OURS: []}
-    cluster = Generator(nodes)
-    with rigs.filled(cluster.hardware()) as rig:
-        for repeat in range(repeats):
-            burst = [obj for n in range(pods) for obj in cluster.pending(n, "default", claims=n % 2 == 0)]
-            for name in CONTENDERS[repeat % 3 :] + CONTENDERS[: repeat % 3]:
-                rig.put(burst)
-                extender = rig.start_ours() if name == OURS else rig.start_noop() if name == NOOP else None
-                before = _processor_seconds(extender)
-                times = _schedule(rig, extender, pods)[int(pods * _WARM_UP) :]
-                rates[name].append((len(times) - 1) / (times[-1] - times[0]))
-                if extender:
-                    processor[name].append((_processor_seconds(extender) - before) / pods * 1000)
-                    extender.process.kill()
-                rig.delete(burst)
-    ratios = [ours / noop for ours, noop in zip(rates[OURS], rates[NOOP], strict=True)]
-    return {
-        "nodes": nodes,
-        "pods": pods,
-        "podsPerSecond": {name: spread(values) for name, values in rates.items()},
-        "extenderCpuMsPerPod": {name: spread(values) for name, values in processor.items()},
-        "toNoop": spread(ratios),
-    }
 
 
 def refusals(nodes: int, repeats: int) -> Json:
@@ -67,7 +35,7 @@ def refusals(nodes: int, repeats: int) -> Json:
         for _ in range(repeats):
             rig.put(map(stamped, burst))
             extender = rig.start_ours()
-            _schedule(rig, extender, pods)
+            asyncio.run(_schedule(rig, extender, pods))
             refused += rigs.metric(extender, "binds_total", result="refused")
             extender.process.kill()
             rig.delete(burst)
@@ -97,29 +65,30 @@ def spread(values: list[float]) -> Json:
     return {"median": statistics.median(values), "min": min(values), "max": max(values), "runs": values}
 
 
-def _schedule(rig: Rig, extender: Extender | None, pods: int) -> list[float]:
-    """When each pod was bound."""
-    scheduler = []
-    times = asyncio.run(_bindings(rig, pods, lambda: scheduler.append(rig.start_scheduler(extender))))
-    scheduler[0].kill()
-    return times
+@asynccontextmanager
+async def bindings(rig: Rig, pods: int) -> AsyncIterator[AsyncIterator[None]]:
+    """Something to iterate over, once for each of the next pods to be bound."""
 
+    async def landings(lines: AsyncIterator[bytes]) -> AsyncIterator[None]:
+        seen = 0
+        async for line in lines:
+            if orjson.loads(line)["type"] == "ADDED":
+                yield
+                if (seen := seen + 1) == pods:
+                    return
+        raise RuntimeError(f"the watch ended after {seen} of {pods} pods")
 
-async def _bindings(rig: Rig, pods: int, start: Callable[[], None]) -> list[float]:
-    times: list[float] = []
     async with calls.connect(str(rig.sandbox.kubeconfig)) as api:
         where = "/api/v1/namespaces/default/pods"
         version = (await api.get(where, {"limit": 1}))["metadata"]["resourceVersion"]
         query: calls.Query = {"watch": "true", "fieldSelector": "spec.nodeName!=", "resourceVersion": version}
         async with api.lines(where, query, 900) as lines:
-            start()
-            async for line in lines:
-                if orjson.loads(line)["type"] == "ADDED":
-                    times.append(time.monotonic())
-                if len(times) == pods:
-                    return times
-    raise RuntimeError(f"the watch ended after {len(times)} of {pods} pods")
+            yield landings(lines)
 
 
-def _processor_seconds(extender: Extender | None) -> float:
-    return sum(psutil.Process(extender.process.child.pid).cpu_times()[:2]) if extender else 0
+async def _schedule(rig: Rig, extender: Extender, pods: int) -> None:
+    async with bindings(rig, pods) as landings:
+        scheduler = rig.start_scheduler(extender)
+        async for _ in landings:
+            pass
+    scheduler.kill()
