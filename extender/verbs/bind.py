@@ -87,6 +87,7 @@ class Binder:
     async def _bind(self, binding: Binding) -> str:
         """Returns the refusal, if there is one."""
         context, node = self._context, binding.node
+        await context.convoy.join()
         pod = await admission.read_pod(context, binding)
         if self._is_placed(pod, node):
             return ""

@@ -9,6 +9,7 @@ from extender.kube.api import Api
 from extender.kube.gate import Gate
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics
+from extender.verbs.convoy import Convoy
 from extender.verbs.flights import Flights
 from policy.model.claims import Claim
 from policy.model.pods import EXTENDED, Pod
@@ -29,6 +30,7 @@ class Context:
     withhold: Callable[[list[DeviceId], list[DeviceId]], Awaitable[None]]
     """Given the devices just freed, which the scheduler now thinks usable, and those that another pod holds."""
     flights: Flights = field(default_factory=Flights)
+    convoy: Convoy = field(default_factory=Convoy)
 
     def require_open(self) -> None:
         if problem := self.gate.problem():

@@ -20,6 +20,8 @@ _REUSE_SECONDS = 0.25
 
 async def filter_nodes(context: Context, offer: Offer) -> Json:
     context.require_open()
+    if context.desk.busy:
+        context.convoy.note_backlog()
     pod = offer.pod
     claims = await context.claims_of(pod)
     flight = assess(context, offer, claims)
@@ -28,7 +30,8 @@ async def filter_nodes(context: Context, offer: Offer) -> Json:
         flight = assess(context, offer, claims)
     until = time.monotonic() + flights.WAIT_SECONDS
     while (rivals := context.flights.crowding(flight)) and time.monotonic() < until:
-        await context.flights.await_landing(rivals, until)
+        with context.convoy.hurried():
+            await context.flights.await_landing(rivals, until)
         flight = assess(context, offer, claims)
 
     if flight.options:
@@ -44,8 +47,8 @@ async def prioritize(context: Context, offer: Offer) -> list[Json]:
     context.require_open()
     flight = _just_filtered(context, offer) or assess(context, offer, await context.claims_of(offer.pod))
     points = scoring.scores(flight.rooms, flight.verdicts, context.desk.cluster.policy.scoring)
-    reply = [{"Host": name, "Score": score} for name, score in zip(flight.names, points, strict=True)]
-    return reply + [{"Host": name, "Score": 0} for name in _unknown_names(offer, flight)]
+    unknown = _unknown_names(offer, flight)
+    return wire.prioritize_reply(flight.names + unknown, points + [0] * len(unknown))
 
 
 def _just_filtered(context: Context, offer: Offer) -> Flight | None:

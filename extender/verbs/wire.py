@@ -1,6 +1,7 @@
 """The scheduler's requests, parsed and checked. Anything amiss is a `Malformed`."""
 
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import orjson
@@ -11,6 +12,8 @@ from policy.model.nodes import Node
 from policy.model.pods import Pod
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,252}")
+_MAX_KEPT_BYTES = 2**18
+_MAX_FULL_REPLY = 100
 _KEYS = {
     key.lower(): key
     for key in (
@@ -52,6 +55,10 @@ class Preemption(NamedTuple):
 
 
 def parse_offer(body: bytes) -> Offer:
+    return (_parse_offer if len(body) > _MAX_KEPT_BYTES else _parse_last_offer)(body)
+
+
+def _parse_offer(body: bytes) -> Offer:
     args = _envelope(body)
     pod = _pod(args)
     if args.get("NodeNames") is not None:
@@ -65,6 +72,10 @@ def parse_offer(body: bytes) -> Offer:
         raise Malformed("NodeNames or Nodes: one is required")
     whole = fields.sections(fields.section(args, "Nodes"), "items")
     return Offer(pod, [fields.required(fields.section(node, "metadata"), "name") for node in whole], whole)
+
+
+_parse_last_offer = lru_cache(1)(_parse_offer)
+"""When filter has passed every node, prioritize is sent the very same bytes."""
 
 
 def parse_binding(body: bytes) -> Binding:
@@ -92,6 +103,15 @@ def filter_reply(offer: Offer, passed: list[str], **failures: dict[str, str]) ->
         return reply | {"NodeNames": passed}
     wanted = set(passed)
     return reply | {"Nodes": {"items": [n for name, n in zip(offer.names, offer.whole, strict=True) if name in wanted]}}
+
+
+def prioritize_reply(names: list[str], scores: list[int]) -> list[Json]:
+    """Only differences rank nodes, and one that is left out scores 0. So a long reply counts from its lowest."""
+    pairs = zip(names, scores, strict=True)
+    if len(names) <= _MAX_FULL_REPLY:
+        return [{"Host": name, "Score": score} for name, score in pairs]
+    lowest = min(scores)
+    return [{"Host": name, "Score": score - lowest} for name, score in pairs if score > lowest]
 
 
 def preempt_reply(victims: dict[str, Victims]) -> Json:

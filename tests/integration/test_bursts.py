@@ -145,3 +145,14 @@ async def test_plain_pods_prefer_the_node_that_claims_have_not_filled(world):
     await world.start()
     await world.place("holder", claimed=14, nodeSelector={"kubernetes.io/hostname": "n1"})
     assert [(await world.place(f"p{n}", 1))["spec"]["nodeName"] for n in range(3)] == ["n2"] * 3
+
+
+async def test_a_long_reply_to_prioritize_names_only_the_better_nodes_and_still_steers(world):
+    small, large = [f"n{n:03}" for n in range(0, 300, 30)], [f"n{n:03}" for n in range(300) if n % 30]
+    for name in sorted(small + large):
+        await world.cpu_nodes(name, cpus=4 if name in small else 64, devices=3)
+    await world.start(policy={"scoring": {"strategy": "MostAllocated", "resources": {"cpu": 1}}})
+    reply = await world.call("prioritize", {"Pod": objects.pod("p", 3), "NodeNames": small + large})
+    assert reply == [{"Host": name, "Score": 7} for name in small]
+    for n in range(3):
+        assert (await world.place(f"p{n}", claimed=3))["spec"]["nodeName"] in small

@@ -1,0 +1,44 @@
+"""Sends binds off together while the scheduler works through a backlog.
+
+The scheduler does not wait for a bind, but it does wait for the next filter, which a bind in progress
+holds up. And binds that go together cost us, the API server and etcd less than binds that go alone.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+GATHER_SECONDS = 0.1
+_BACKLOG_SECONDS = 0.25
+
+
+class Convoy:
+    def __init__(self) -> None:
+        self._backlog_until = -math.inf
+        self._leaving: asyncio.Event | None = None
+        self._hurrying = 0
+
+    def note_backlog(self) -> None:
+        """A filter has come while a bind was still unanswered."""
+        self._backlog_until = time.monotonic() + _BACKLOG_SECONDS
+
+    async def join(self) -> None:
+        if self._hurrying or time.monotonic() > self._backlog_until:
+            return
+        if not self._leaving or self._leaving.is_set():
+            self._leaving = asyncio.Event()
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._leaving.set)
+        await self._leaving.wait()
+
+    @contextmanager
+    def hurried(self) -> Iterator[None]:
+        """For as long as a filter waits for binds, none is held back."""
+        self._hurrying += 1
+        if self._leaving:
+            self._leaving.set()
+        try:
+            yield
+        finally:
+            self._hurrying -= 1

@@ -1,0 +1,43 @@
+import asyncio
+
+import pytest
+
+from extender.verbs import convoy
+
+
+@pytest.fixture
+def gathering(monkeypatch):
+    monkeypatch.setattr(convoy, "GATHER_SECONDS", 3600)
+    monkeypatch.setattr(convoy, "_BACKLOG_SECONDS", 3600)
+    return convoy.Convoy()
+
+
+async def have_left(*binds):
+    for _ in range(3):
+        await asyncio.sleep(0)
+    return [bind.done() for bind in binds]
+
+
+async def test_a_bind_waits_for_nothing_without_a_backlog(gathering):
+    assert await have_left(asyncio.create_task(gathering.join())) == [True]
+
+
+async def test_a_waiting_filter_lets_every_bind_go(gathering):
+    gathering.note_backlog()
+    before = asyncio.create_task(gathering.join())
+    assert await have_left(before) == [False]
+    with gathering.hurried():
+        assert await have_left(before, asyncio.create_task(gathering.join())) == [True, True]
+    after = asyncio.create_task(gathering.join())
+    assert await have_left(after) == [False]
+    after.cancel()
+
+
+async def test_a_bind_leaves_with_the_one_that_was_waiting(gathering, monkeypatch):
+    gathering.note_backlog()
+    monkeypatch.setattr(convoy, "GATHER_SECONDS", 0.05)
+    first = asyncio.create_task(gathering.join())
+    await asyncio.sleep(0)
+    monkeypatch.setattr(convoy, "GATHER_SECONDS", 3600)
+    await gathering.join()
+    assert await have_left(first) == [True]
