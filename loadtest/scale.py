@@ -25,7 +25,6 @@ from policy.model.fields import Json
 _LISTED = (kinds.NODE, kinds.SLICE, kinds.CLAIM, kinds.POD)
 _SCRAPES = 10
 _PAUSE_SECONDS = 0.01
-_LEAST_URGENT = 19
 
 
 def measure(nodes: int, pods: int, calls: int) -> Json:
@@ -96,8 +95,10 @@ def _stalls(rig: Rig, extender: Extender, bodies: Iterator[bytes]) -> Json:
     rig.put(Generator(1).pending(0, "newer", claims=False))
     rig.sandbox.apiserver.start()
     # In a real cluster the API server has processors of its own.
-    for process in (rig.sandbox.apiserver, rig.sandbox.etcd):
-        os.setpriority(os.PRIO_PGRP, process.child.pid, _LEAST_URGENT)
+    *theirs, ours = os.sched_getaffinity(0)
+    for process, cores in ((rig.sandbox.apiserver, theirs), (rig.sandbox.etcd, theirs), (extender.process, [ours])):
+        for thread in psutil.Process(process.child.pid).threads():
+            os.sched_setaffinity(thread.id, cores or [ours])
     return {"scrape": scraping, "relist": slowest(relisted)}
 
 

@@ -171,6 +171,7 @@ class Service:
         return informers
 
     def _take_over(self) -> None:
+        self.cluster.ledger.balance()  # Or the first filter would, for every node.
         if not self.settings.observe:
             self.desk.resume()
             self.quarantiner.take_over()

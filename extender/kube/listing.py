@@ -62,14 +62,16 @@ async def replace(
     odd: Callable[[], None] = lambda: None,
 ) -> int:
     """Makes the sink hold exactly what is listed, and returns the list's resourceVersion."""
-    unseen = set(sink.known())
+    unseen = dict.fromkeys(sink.known())  # The garbage collector would walk a set, but skips a dict of strings.
     version, pacer = 0, Pacer() if unseen else Pacer(rest=0)  # No verb is answered during a first list.
     async with aclosing(pages(api, where, query)) as listed:
         async for page in listed:
             version = version_of(page)
-            for raw in fields.sequence(page, "items"):
+            items = fields.sequence(page, "items")
+            items.reverse()
+            while items:  # Freed one by one, so that the garbage collector has less to walk.
                 await pacer.breathe()
-                unseen.discard(apply(kind, sink, raw, odd))
+                unseen.pop(apply(kind, sink, items.pop(), odd), None)
     for key in unseen:
         sink.drop(key)
         await pacer.breathe()
