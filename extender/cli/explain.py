@@ -1,5 +1,6 @@
 """`explain`: the verdict on one pod for every node, with its reasons."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -160,8 +161,9 @@ def _details(node: Json) -> list[str]:
     if node["uncertain"]:
         lines.append(f"the pick is uncertain: {node['uncertain']}")
     by_pool: dict[str, list[str]] = {}
-    for device in node["devices"]:
-        by_pool.setdefault(f"{device['driver']}/{device['pool']}", []).append(device["device"])
+    shares = Counter((f"{device['driver']}/{device['pool']}", device["device"]) for device in node["devices"])
+    for (pool, name), count in shares.items():
+        by_pool.setdefault(pool, []).append(name if count == 1 else f"{name} ({count} shares)")
     lines += [f"devices of {pool}: {', '.join(names)}" for pool, names in by_pool.items()]
     resource = node["resource"]
     holders = [holder for holder in node["holders"] if resource in holder["requests"]]

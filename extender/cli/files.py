@@ -1,5 +1,6 @@
 """Reads the policy file and manifests."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
 
 _BUILT_IN_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
+_KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 
 
 class Parsed(NamedTuple):
@@ -68,10 +70,16 @@ def _flatten(items: list[Any], kind: str = "") -> Iterator[Json]:
             raise fields.unexpected("document", "a Kubernetes object", item)
         elif (own := fields.text(item, "kind") or kind or fields.required(item, "kind")).endswith("List"):
             yield from _flatten(fields.sequence(item, "items"), own.removesuffix("List"))
-        elif own not in kinds.BY_NAME and own.lower() in map(str.lower, kinds.BY_NAME):
+        elif _misspelled(own):
             raise Malformed(f"kind: {own} is not spelled as Kubernetes spells it, in CamelCase")
         else:
             yield item | {"kind": own}
+
+
+def _misspelled(kind: str) -> bool:
+    """Kinds that we do not read are skipped, so a slip of the hand must not pass for one."""
+    miscased = kind not in kinds.BY_NAME and kind.lower() in map(str.lower, kinds.BY_NAME)
+    return miscased or not _KIND.fullmatch(kind)
 
 
 def _admit(pod: Json, priorities: dict[str, Any]) -> Json:

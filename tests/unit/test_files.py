@@ -94,6 +94,11 @@ def test_a_bad_policy_names_the_cause_and_exits_2(offline, content, message):
         ([objects.pod("p", "4 cores")], "Pod p: cpu: expected a quantity such as 500m or 2Gi, got '4 cores'"),
         ([objects.pod("p", namespace="a"), objects.pod("p", namespace="b")], "which pod: a/p or b/p?"),
         ([{"metadata": {}}], "kind: is required"),
+        ([{"kind": "pod"}], "kind: pod is not spelled as Kubernetes spells it"),
+        ([{"kind": "Pod."}], "kind: Pod. is not spelled as Kubernetes spells it"),
+        ([{"kind": "Resource Claim"}], "kind: Resource Claim is not spelled as Kubernetes spells it"),
+        ([{"kind": "\uff30od"}], "is not spelled as Kubernetes spells it"),
+        ([{"kind": "Deployment"}], "there is no pod p"),
         (b"\xff\x00\x01", "not UTF-8 or UTF-16 text"),
     ],
 )
@@ -101,6 +106,11 @@ def test_bad_manifests_name_the_cause_and_exit_2(offline, content, message):
     result = offline.run("explain", "p", objects=content)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+def test_a_device_that_is_taken_twice_is_named_once(offline):
+    printed = offline.run("explain", "cruncher", objects=[objects.node("n1"), *sample("example-cpu")]).output
+    assert "numa-0 (2 shares)" in printed
 
 
 def test_names_cannot_steer_the_terminal(offline):
