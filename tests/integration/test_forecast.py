@@ -38,7 +38,7 @@ async def test_the_forecast_names_the_devices_that_the_scheduler_allocates(own_w
     admin = {"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}}
     await world.api.patch("/api/v1/namespaces/team", admin)
     await world.create_all([DEVICE_CLASS, *(obj for puzzle in puzzles for obj in puzzle.setting)])
-    world.start_scheduler("stock", extenders=[])
+    scheduler = world.start_scheduler("stock", extenders=[])
     outcomes, exercised, unexplained = Counter(), set(), []
     for turn in range(3):
         cluster = (await asyncio.to_thread(Source(kubeconfig=str(world.sandbox.kubeconfig)).load)).cluster
@@ -47,6 +47,7 @@ async def test_the_forecast_names_the_devices_that_the_scheduler_allocates(own_w
         await world.create_all(puzzle.pods[turn][0] for puzzle in puzzles)
 
         async def decided():
+            assert scheduler.child.poll() is None, scheduler.log.read_text()[-8000:]
             pods = await world.pods()
             return all(pod["spec"].get("nodeName") or failure(pod) for pod in pods) and pods
 

@@ -35,7 +35,10 @@ FEATURES += ("generations", "slices", "network")
 _LEAK_COUNTERS = {"taints", "match", "distinct", "shared"}
 DEVICE_CLASS = objects.device_class(DRIVER, selectors=objects.selectors(f'"numa" in device.attributes["{DRIVER}"]'))
 _DECOYS = 16
-"""Huge devices that no class selects. They come first in a slice, where 1.34 checks a pick against the wrong one."""
+"""Huge devices that no class selects. 1.34 checks a request's nth pick against the slice's nth device.
+
+At the start of a slice they make that check pass. At its end they only keep the scheduler from crashing on the index.
+"""
 
 
 class Puzzle:
@@ -102,10 +105,9 @@ class Puzzle:
         specs = [
             {"devices": [self._device(f"d{s}{n}") for n in range(self.chance.randint(3, 8))]} for s in range(count)
         ]
-        for s, spec in enumerate(specs if self.wary else ()):
-            spec["devices"][:0] = [
-                objects.device(f"x{s}-{n}", capacity={"size": {"value": "99"}}) for n in range(_DECOYS)
-            ]
+        for s, spec in enumerate(specs):
+            decoys = [objects.device(f"x{s}-{n}", capacity={"size": {"value": "99"}}) for n in range(_DECOYS)]
+            spec["devices"] = decoys + spec["devices"] if self.wary else spec["devices"] + decoys
         if "counters" in self.features:  # From 1.35 they are in a slice of their own.
             specs = [spec | counters for spec in specs] if self.minor == 34 else [*specs, {"devices": [], **counters}]
         pool = {"name": self.node, "generation": 2, "resourceSliceCount": len(specs)}
