@@ -175,9 +175,13 @@ class Search:
         pool = candidate.shelf.pool
         spent = {counters: dict(amounts) for counters, amounts in self._spent_in(pool).items()}
         chosen = [choice.candidate for choice in self._chosen if choice.candidate.shelf.pool is pool]
-        for device, shelf in {c.item.device: c.shelf for c in (*chosen, candidate)}.items():
-            if not (device.shareable and self._uses(pool, device.name)):
+        paid: set[Device] = set()
+        for shelf, item, *_ in (*chosen, candidate):
+            device = item.device
+            # An unshared device pays for each pick, so once more when admin access picks it again.
+            if not (device.shareable and (device in paid or self._uses(pool, device.name))):
                 _spend(spent, shelf, device)
+            paid.add(device)
         return all(
             amount <= counters.limits[name] for counters, amounts in spent.items() for name, amount in amounts.items()
         )

@@ -68,6 +68,22 @@ PICKS = {
         ],
         "other",
     ),
+    "admin-access-pays-the-counters-again": (
+        [
+            *stocked(lanes("big", 3), lanes("small", 1), sharedCounters=CHIP),
+            objects.claim("work", request()),
+            objects.claim("watch", request(adminAccess=True)),
+            objects.pod("subject", claims=["work", "watch"]),
+        ],
+        "big small",
+    ),
+    "a-shared-device-pays-the-counters-once": (
+        [
+            *stocked(lanes("d0", 3) | {"allowMultipleAllocations": True}, lanes("d1", 2), sharedCounters=CHIP),
+            *wanting(request(), request(name="s"), request(name="t")),
+        ],
+        "d0 d0 d0",
+    ),
     "taint": ([*stocked(objects.device("d0", taints=[TAINT]), objects.device("d1")), *wanting(request())], "d1"),
     "toleration": (
         [*stocked(objects.device("d0", taints=[TAINT])), *wanting(request(tolerations=[{"operator": "Exists"}]))],
