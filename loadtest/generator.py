@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from extender.sandbox import objects
-from policy.model import entries
+from policy.model import claim_statuses
 from policy.model.claims import PROTECTION
 from policy.model.fields import Json
 
@@ -74,7 +74,7 @@ class Generator:
                 "allocation": {"devices": {"results": [result]}, "nodeSelector": {"nodeSelectorTerms": [here]}},
                 "reservedFor": [{"resource": "pods", "name": pod["metadata"]["name"], "uid": pod["metadata"]["uid"]}],
             }
-            pod["metadata"]["annotations"][entries.ANNOTATION] = "[]"
+            pod["metadata"]["annotations"][claim_statuses.ANNOTATION] = "[]"
         return [*claim, pod]
 
     def population(self, pods: int) -> Iterator[Json]:

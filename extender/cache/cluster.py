@@ -5,32 +5,32 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from extender.cache.health_tracker import HealthTracker
 from extender.cache.inventory import Inventory
 from extender.cache.ledger import Ledger
 from extender.cache.quotas import Quotas
-from extender.cache.reports import Reports
-from extender.cache.store import Agenda, Store, link
+from extender.cache.store import Store, WorkQueue, link
 from policy.accounting import charges, footprint, quota
 from policy.config.settings import Policy
-from policy.devices.stock import Pool
+from policy.devices.pools import Pool
 from policy.model import kinds
+from policy.model.claim_statuses import ClaimStatus
 from policy.model.claims import Claim, ClaimKey
 from policy.model.classes import DeviceClass, TaintRule
-from policy.model.entries import Entry
 from policy.model.limits import Budget, Quota
 from policy.model.nodes import Node
 from policy.model.pods import Pod
 from policy.model.requests import Template
 from policy.model.slices import Slice
 from policy.placement import demand
-from policy.placement.room import Holding
+from policy.placement.node_info import PodInfo
 
 EVERY_NAMESPACE = ""
 
 
 @dataclass(slots=True)
-class Reservation:
-    holding: Holding
+class AssumedPod:
+    holding: PodInfo
     claims_version: int
     """The newest version of a claim that bind read."""
     bound_at: float | None = None
@@ -55,21 +55,21 @@ class Cluster:
         self.claims.advanced = self._claims_advanced
 
         bell = asyncio.Event()
-        self.grown: Agenda[str] = Agenda(bell)
+        self.grown: WorkQueue[str] = WorkQueue(bell)
         """Nodes, and then namespaces, where a waiting pod may now fare better."""
-        self.eased: Agenda[str] = Agenda(bell)
-        self.unrecorded: Agenda[str] = Agenda()
+        self.eased: WorkQueue[str] = WorkQueue(bell)
+        self.unrecorded: WorkQueue[str] = WorkQueue()
         """Bound pods whose claims cost something, and that lack our annotation."""
 
         self.inventory = Inventory(policy.rules, self.classes.items, self._restocked, self._reassessed)
-        self.reports = Reports(self.inventory, self.claims.items, homes)
+        self.reports = HealthTracker(self.inventory, self.claims.items, homes)
         self.quotas = Quotas(policy, self.eased.add)
         self.ledger = Ledger(policy, self.inventory, self.quotas, self.grown.add)
         self.resource_quotas: Store[ClaimKey, Quota] = Store(self.quotas.quota_changed)
         self.nodes: Store[str, Node] = Store(self.ledger.node_changed)
         self.slices: Store[str, Slice] = Store(self.inventory.slice_changed)
 
-        self.reservations: dict[str, Reservation] = {}
+        self.reservations: dict[str, AssumedPod] = {}
         self.users: dict[ClaimKey, set[str]] = {}
         """The UIDs of the pods that name each claim."""
         self.unbound: set[str] = set()
@@ -95,8 +95,8 @@ class Cluster:
             kinds.POD.name: self.pods,
         }
 
-    def reserve(self, holding: Holding, claims_version: int) -> Reservation:
-        reservation = self.reservations[holding.pod.uid] = Reservation(holding, claims_version)
+    def reserve(self, holding: PodInfo, claims_version: int) -> AssumedPod:
+        reservation = self.reservations[holding.pod.uid] = AssumedPod(holding, claims_version)
         self.ledger.post(holding.pod.uid, holding)
         return reservation
 
@@ -104,7 +104,7 @@ class Cluster:
         self.reservations.pop(uid, None)
         self._recount(uid)
 
-    def entries_of(self, pod: Pod) -> tuple[Entry, ...]:
+    def entries_of(self, pod: Pod) -> tuple[ClaimStatus, ...]:
         return charges.of_bound_pod(pod, self.claims.items, self.inventory.find)
 
     def adopt(self, policy: Policy) -> Iterator[None]:
@@ -137,9 +137,9 @@ class Cluster:
         else:
             self.ledger.post(uid, self._holding(pod) if pod and pod.node and not pod.finished else None)
 
-    def _holding(self, pod: Pod) -> Holding:
+    def _holding(self, pod: Pod) -> PodInfo:
         requested = footprint.total(pod.shape, (), pod.granted, (), self.minor)
-        holding = Holding(pod, pod.node, requested, requested, "bound")
+        holding = PodInfo(pod, pod.node, requested, requested, "bound")
         if not pod.claims:
             return holding
         if entries := self.entries_of(pod):

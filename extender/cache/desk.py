@@ -6,18 +6,18 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from cachetools import LRUCache, TTLCache
 
 from extender.cache.cluster import Cluster
-from extender.cache.holds import Holds
+from extender.cache.holds import NominatedPods
 from extender.cache.refusals import Refusals
 from extender.cache.waiting import Waiting
-from policy.devices.stock import Expired
+from policy.devices.pools import Expired
 from policy.model.claims import Claim
 from policy.model.pending import PlanRecord
 from policy.model.pods import EXTENDED, ClaimRef, Pod
 from policy.placement import demand
-from policy.placement.judge import Judge
-from policy.placement.quoting import Quoter, World
-from policy.placement.room import Holding, Room
-from policy.placement.scouting import Scout, Wishes
+from policy.placement.estimator import CostEstimator, PricingInputs
+from policy.placement.evaluator import Evaluator
+from policy.placement.forecast_cache import ForecastCache, NewClaims
+from policy.placement.node_info import NodeInfo, PodInfo
 from policy.placement.verdict import OUR_SUMMARY
 from policy.placement.victims import Planner
 
@@ -38,15 +38,15 @@ class ClaimMissing(Exception):
 class Desk:
     def __init__(self, cluster: Cluster, clock: Callable[[], float] = time.monotonic) -> None:
         self.cluster, self.clock = cluster, clock
-        self.holds = Holds(cluster)
+        self.holds = NominatedPods(cluster)
         self.refusals = Refusals(cluster)
         self.waiting = Waiting(clock, cluster.grown.bell.set)
         self.doomed: TTLCache[str, bool] = TTLCache(100_000, 30, clock)
         """UIDs of pods that we have just evicted, until the watch has had time to show it."""
         self.busy: set[str] = set()
         """UIDs of pods that are being bound, or whose claims are being freed. Never both at once."""
-        self._quoters: LRUCache[Hashable, Quoter] = LRUCache(MAX_QUOTERS)
-        self._scouts: LRUCache[Hashable, Scout] = LRUCache(MAX_QUOTERS)
+        self._quoters: LRUCache[Hashable, CostEstimator] = LRUCache(MAX_QUOTERS)
+        self._scouts: LRUCache[Hashable, ForecastCache] = LRUCache(MAX_QUOTERS)
         cluster.pending_changed = self._pending_changed
 
     def _pending_changed(self, uid: str, pod: Pod | None) -> None:
@@ -76,26 +76,26 @@ class Desk:
             claims[claim.key] = claim
         return list(claims.values())
 
-    def judge(self, pod: Pod, claims: Sequence[Claim], *, thorough: bool = False, binding: bool = False) -> Judge:
+    def judge(self, pod: Pod, claims: Sequence[Claim], *, thorough: bool = False, binding: bool = False) -> Evaluator:
         """Valid until the next `await`. A thorough one always searches, and names the real devices."""
         cluster = self.cluster
         wanted = demand.demand_of(pod, claims, cluster.extended, binding)
         likeness = None if thorough else wanted.likeness()
         quoter = self._quoters.get((cluster.epoch, likeness)) if likeness else None
         if not quoter:
-            world = World(cluster.classes.items, cluster.inventory.find, cluster.policy.class_names)
-            quoter = Quoter(wanted, world, self._scout(wanted.wishes(), thorough))
+            world = PricingInputs(cluster.classes.items, cluster.inventory.find, cluster.policy.class_names)
+            quoter = CostEstimator(wanted, world, self._scout(wanted.wishes(), thorough))
             if likeness:
                 self._quoters[cluster.epoch, likeness] = quoter
         promised = {hold.pod.uid: hold for hold in self.holds.against(pod)}
         allowances = cluster.quotas.allowances(pod, promised.values())
-        return Judge(quoter, allowances, {} if binding else self.refusals.known(pod))
+        return Evaluator(quoter, allowances, {} if binding else self.refusals.known(pod))
 
-    def _scout(self, wishes: Wishes, thorough: bool) -> Scout:
+    def _scout(self, wishes: NewClaims, thorough: bool) -> ForecastCache:
         key = (self.cluster.epoch, wishes)
         scout = None if thorough else self._scouts.get(key)
         if not scout:
-            scout = Scout(wishes, self.cluster.classes.items, self.cluster.minor, thorough)
+            scout = ForecastCache(wishes, self.cluster.classes.items, self.cluster.minor, thorough)
             if not thorough:
                 self._scouts[key] = scout
         return scout
@@ -121,7 +121,7 @@ class Desk:
         rooms = self.cluster.ledger.rooms
         self.holds.set(pod.uid, [held.get(n) or self._price_hold(pod, rooms[n]) for n in nodes if n in rooms])
 
-    def _price_hold(self, pod: Pod, room: Room) -> Holding:
+    def _price_hold(self, pod: Pod, room: NodeInfo) -> PodInfo:
         try:
             claims = self.claims_of(pod)
         except ClaimMissing:
@@ -131,7 +131,7 @@ class Desk:
         bill = planner.judge.verdict(room.vacated(planner.leaving(room)), self.deadline()).bill
         allocated = [pick for claim in claims for pick in claim.picks or ()]
         picks = tuple(given.pick for given in bill.given if given.pick not in allocated)
-        return Holding(pod, room.node.name, bill.total, bill.requested, "held", bill.devices, picks)
+        return PodInfo(pod, room.node.name, bill.total, bill.requested, "held", bill.devices, picks)
 
     def resume(self) -> None:
         """Takes over the pods that an earlier process or leader left waiting, and the room held for them."""
@@ -144,9 +144,9 @@ class Desk:
                 if plan := pod.pending.plan:
                     self.hold(pod, [plan.node])
 
-    def as_seen_by(self, pod: Pod, rooms: list[Room]) -> list[Room]:
+    def as_seen_by(self, pod: Pod, rooms: list[NodeInfo]) -> list[NodeInfo]:
         """With others' holds, without the pod's own holding, and for a DaemonSet pod without the reserve."""
-        changed: dict[str, list[Holding]] = {}
+        changed: dict[str, list[PodInfo]] = {}
         for hold in self.holds.against(pod):
             changed.setdefault(hold.node, []).append(hold)
         if own := self.cluster.ledger.holdings.get(pod.uid):

@@ -4,20 +4,20 @@ from collections.abc import Iterable
 
 from extender.cache.cluster import Cluster
 from policy.model.pods import Pod
-from policy.placement.room import Holding
+from policy.placement.node_info import PodInfo
 
 
-class Holds:
+class NominatedPods:
     """A hold counts against pods of its own priority or lower, until its pod has a holding of its own."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._by_pod: dict[str, dict[str, Holding]] = {}
+        self._by_pod: dict[str, dict[str, PodInfo]] = {}
 
-    def of(self, uid: str) -> dict[str, Holding]:
+    def of(self, uid: str) -> dict[str, PodInfo]:
         return self._by_pod.get(uid, {})
 
-    def set(self, uid: str, holds: Iterable[Holding]) -> None:
+    def set(self, uid: str, holds: Iterable[PodInfo]) -> None:
         before = self._by_pod.pop(uid, {})
         after = {hold.node: hold for hold in holds}
         if after:
@@ -27,7 +27,7 @@ class Holds:
             if self._cluster.quotas.limit(namespace := before[node].pod.namespace):
                 self._cluster.eased.add(namespace)
 
-    def against(self, pod: Pod) -> list[Holding]:
+    def against(self, pod: Pod) -> list[PodInfo]:
         return [
             hold
             for uid, holds in self._by_pod.items()

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 from extender.cache.store import link
-from policy.devices import health, stock
+from policy.devices import health, pools
 from policy.devices.health import Finding
+from policy.devices.pools import DeviceInfo, DeviceUse, Pool, SliceInfo
 from policy.devices.rules import Rule
-from policy.devices.stock import Item, Pool, Shelf, Use
 from policy.model.claims import Claim, Condition
 from policy.model.classes import DeviceClass, TaintRule
 from policy.model.nodes import Node
 from policy.model.quarantines import Record
 from policy.model.slices import DeviceId, PoolId, Slice
 
-Word = Finding | Record | tuple[Condition, ...]
+HealthSignal = Finding | Record | tuple[Condition, ...]
 """What a pod, a quarantine or a claim's status says about a device."""
-Statement = tuple[tuple[DeviceId, Word], ...]
+Signals = tuple[tuple[DeviceId, HealthSignal], ...]
 
 ANYWHERE = ""
 """In place of a node's name: the slice may reach many nodes."""
@@ -39,15 +39,15 @@ class Inventory:
         self._slices: dict[PoolId, dict[str, Slice]] = {}
         self._by_node: dict[str, set[PoolId]] = {}
         self._taint_rules: dict[str, set[TaintRule]] = {}  # By pool name, which may be empty.
-        self._statements: dict[Hashable, Statement] = {}
-        self._words: dict[PoolId, set[tuple[str, Hashable, Word]]] = {}
+        self._statements: dict[Hashable, Signals] = {}
+        self._words: dict[PoolId, set[tuple[str, Hashable, HealthSignal]]] = {}
 
-    def find(self, device: DeviceId) -> Item:
+    def find(self, device: DeviceId) -> DeviceInfo:
         pool = self.pools.get(device.pool)
         item = pool and (pool.overlay.get(device.name) or pool.listed(device.name))
-        return item or stock.unlisted(device, self._rules)
+        return item or pools.unlisted(device, self._rules)
 
-    def uses(self, device: DeviceId) -> tuple[Use, ...]:
+    def uses(self, device: DeviceId) -> tuple[DeviceUse, ...]:
         pool = self.pools.get(device.pool)
         return pool.uses.get(device.name, ()) if pool else ()
 
@@ -65,9 +65,9 @@ class Inventory:
         catalogs = {shelf.catalog for pool in self.pools.values() for shelf in pool.shelves}
         return sorted({item.device.driver for c in catalogs for item in c.items if item.terms.worth is None})
 
-    def shelves_for(self, node: Node) -> tuple[Shelf, ...]:
+    def shelves_for(self, node: Node) -> tuple[SliceInfo, ...]:
         ids = self._by_node.get(node.name, set()) | self._by_node.get(ANYWHERE, set())
-        return stock.in_allocator_order((self.pools[pool] for pool in ids), node)
+        return pools.in_allocator_order((self.pools[pool] for pool in ids), node)
 
     def nodes_of(self, pool: PoolId) -> set[str]:
         return {s.node for s in self._slices.get(pool, {}).values()}
@@ -106,7 +106,7 @@ class Inventory:
             pool, name = self._pool(pick.device.pool), pick.device.name
             uses = pool.uses.pop(name, ())
             if present:
-                uses += (Use(claim.key, None if pick.exclusive else pick.consumed or {}, placeholder),)
+                uses += (DeviceUse(claim.key, None if pick.exclusive else pick.consumed or {}, placeholder),)
             else:
                 uses = tuple([use for use in uses if use.claim != claim.key])
             if uses:
@@ -127,7 +127,7 @@ class Inventory:
         if any(rule.device_class for rules in self._taint_rules.values() for rule in rules):
             self._reassess(list(self.pools))
 
-    def hear(self, speaker: Hashable, statement: Statement) -> None:
+    def hear(self, speaker: Hashable, statement: Signals) -> None:
         """Replaces all that `speaker` said before."""
         earlier = self._statements.pop(speaker, ())
         if statement:
@@ -146,10 +146,10 @@ class Inventory:
             self._forget_if_empty(pool)
 
     def _assess(self, pool: Pool) -> None:
-        overlay: dict[str, Item] = {}
+        overlay: dict[str, DeviceInfo] = {}
 
-        def current(name: str) -> Item:
-            return overlay.get(name) or pool.listed(name) or stock.unlisted(DeviceId(pool.id, name), self._rules)
+        def current(name: str) -> DeviceInfo:
+            return overlay.get(name) or pool.listed(name) or pools.unlisted(DeviceId(pool.id, name), self._rules)
 
         rules = [*self._taint_rules.get(pool.id.name, ()), *self._taint_rules.get("", ())]
         for rule in sorted(rules, key=lambda rule: rule.name):
@@ -175,7 +175,7 @@ class Inventory:
             self._slices.pop(pool.id, None)
 
 
-def _tainted(item: Item, rule: TaintRule) -> Item:
+def _tainted(item: DeviceInfo, rule: TaintRule) -> DeviceInfo:
     taints = (rule.taint,) if rule.taint else ()
     if rule.quarantine:
         return item._replace(withheld=item.withheld + taints)
@@ -183,13 +183,13 @@ def _tainted(item: Item, rule: TaintRule) -> Item:
     return item._replace(taints=item.taints + taints, findings=(*item.findings, *findings))
 
 
-def _findings(word: Word, item: Item) -> list[Finding]:
+def _findings(word: HealthSignal, item: DeviceInfo) -> list[Finding]:
     if isinstance(word, Finding):
         return [word]
     return health.from_quarantine(word) if isinstance(word, Record) else health.from_conditions(word, item.terms)
 
 
-def _is_beside_the_point(item: Item) -> bool:
+def _is_beside_the_point(item: DeviceInfo) -> bool:
     """Pods and claims speak only of devices that they hold, and nobody else can pick an exclusive one."""
     return not (item.taints or item.withheld or item.fault) and not (
         item.device.shareable and item.health.state == health.HEALTHY

@@ -8,12 +8,12 @@ from weakref import WeakValueDictionary
 from extender.cache.inventory import ANYWHERE, Inventory
 from extender.cache.quotas import Quotas
 from policy.config.settings import Policy
-from policy.devices.search import Scene
+from policy.devices.allocator import NodeDevices
 from policy.model.nodes import Node
-from policy.placement.room import Holding, Room
+from policy.placement.node_info import NodeInfo, PodInfo
 
 
-class _Kind:
+class _DeviceLayout:
     """Stands for a long description of a room, and is far quicker to hash."""
 
     __slots__ = ("__weakref__",)
@@ -28,17 +28,17 @@ class Ledger:
 
     def __init__(self, policy: Policy, inventory: Inventory, quotas: Quotas, grew: Callable[[str], None]) -> None:
         """`grew` hears of each node that may now take a pod that it could not take before."""
-        self.holdings: dict[str, Holding] = {}
+        self.holdings: dict[str, PodInfo] = {}
         self.priorities: Counter[int] = Counter()
         self._policy, self._inventory, self._quotas, self._grew = policy, inventory, quotas, grew
-        self._accounts: dict[str, Room] = {}
-        self._listed: dict[str, Room] = {}
-        self._unbalanced: set[Room] = set()
-        self._kinds: WeakValueDictionary[object, _Kind] = WeakValueDictionary()
+        self._accounts: dict[str, NodeInfo] = {}
+        self._listed: dict[str, NodeInfo] = {}
+        self._unbalanced: set[NodeInfo] = set()
+        self._kinds: WeakValueDictionary[object, _DeviceLayout] = WeakValueDictionary()
         self._stamps = count(1)
 
     @property
-    def rooms(self) -> dict[str, Room]:
+    def rooms(self) -> dict[str, NodeInfo]:
         """The listed nodes. Valid until the next `await`."""
         self.balance()
         return self._listed
@@ -47,7 +47,7 @@ class Ledger:
         while self._unbalanced:
             self._unbalanced.pop().balance()
 
-    def post(self, uid: str, new: Holding | None) -> None:
+    def post(self, uid: str, new: PodInfo | None) -> None:
         old = self.holdings.get(uid)
         if old:
             room = self._accounts[old.node]
@@ -66,7 +66,7 @@ class Ledger:
             self._forget_if_empty(old.node)
             self._grew(old.node)
 
-    def _note(self, room: Room, holding: Holding, sign: int) -> None:
+    def _note(self, room: NodeInfo, holding: PodInfo, sign: int) -> None:
         self._unbalanced.add(room)
         priority = holding.pod.traits.priority
         self.priorities[priority] += sign
@@ -101,40 +101,40 @@ class Ledger:
             room.stamp = next(self._stamps)
             self._grew(room.node.name)
 
-    def imagine(self, node: Node) -> Room:
+    def imagine(self, node: Node) -> NodeInfo:
         """The room of a node that the scheduler has shown us before the watch did."""
         room = self._blank(node)
         self._furnish(room)
         account = self._accounts.get(node.name)
         return room.copy(plus=account.holders.values() if account else ())
 
-    def _reached(self, nodes: Iterable[str]) -> Sequence[Room]:
+    def _reached(self, nodes: Iterable[str]) -> Sequence[NodeInfo]:
         if ANYWHERE in nodes:
             return list(self._listed.values())
         return [self._listed[name] for name in nodes if name in self._listed]
 
-    def _furnish(self, room: Room) -> None:
+    def _furnish(self, room: NodeInfo) -> None:
         shelves = self._inventory.shelves_for(room.node)
         extended = frozenset(name for name, amount in room.node.allocatable.items() if amount and "/" in name)
         description = (extended, *((shelf.catalog, shelf.pool.plain) for shelf in shelves))
-        room.scene = Scene(shelves)
-        room.kind = self._kinds.setdefault(description, _Kind())
+        room.scene = NodeDevices(shelves)
+        room.kind = self._kinds.setdefault(description, _DeviceLayout())
         room.stamp = next(self._stamps)
 
-    def _account(self, name: str) -> Room:
+    def _account(self, name: str) -> NodeInfo:
         if name not in self._accounts:
             self._accounts[name] = self._blank(Node(name, {}, {}, ()))
         return self._accounts[name]
 
-    def _blank(self, node: Node) -> Room:
-        return Room(node, self._policy.reserve, self._policy.scoring)
+    def _blank(self, node: Node) -> NodeInfo:
+        return NodeInfo(node, self._policy.reserve, self._policy.scoring)
 
     def _forget_if_empty(self, name: str) -> None:
         if name not in self._listed and not self._accounts[name].holders:
             self._unbalanced.discard(self._accounts.pop(name))
 
 
-def _outlook(holding: Holding) -> tuple[object, ...]:
+def _outlook(holding: PodInfo) -> tuple[object, ...]:
     """What a waiting pod cares about: the room taken, and whether its holder could be evicted."""
     pod = holding.pod
     return holding.node, holding.total, holding.state, pod.terminating, pod.ready, pod.traits

@@ -5,25 +5,25 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from policy.accounting import quota
-from policy.accounting.quota import Allowance
+from policy.accounting.quota import QuotaLine
 from policy.config.settings import Policy
 from policy.model import quantity
 from policy.model.claims import ClaimKey
 from policy.model.limits import Quota
 from policy.model.pods import Pod
 from policy.model.quantity import Amounts
-from policy.placement.room import Holding
+from policy.placement.node_info import PodInfo
 
 
 @dataclass(slots=True)
-class _Book:
+class _QuotaUsage:
     quota: Quota
     used: Amounts = field(default_factory=dict)
     devices: Amounts = field(default_factory=dict)
     paid: dict[ClaimKey, Amounts] = field(default_factory=dict)
     sharers: Counter[ClaimKey] = field(default_factory=Counter)
 
-    def count(self, holding: Holding, sign: int) -> None:
+    def count(self, holding: PodInfo, sign: int) -> None:
         if not quota.covers(self.quota, holding.pod):
             return
         quantity.add(self.used, holding.total, sign)
@@ -47,10 +47,10 @@ class Quotas:
         """Forgets every quota and holding, for the caller to post again."""
         self._enforced = policy.enforces_quota
         self._device_names = set(policy.class_names.values())
-        self._books: dict[str, dict[str, _Book]] = {}
-        self._holdings: dict[str, dict[str, Holding]] = {}
+        self._books: dict[str, dict[str, _QuotaUsage]] = {}
+        self._holdings: dict[str, dict[str, PodInfo]] = {}
 
-    def post(self, pod: Pod, new: Holding | None) -> None:
+    def post(self, pod: Pod, new: PodInfo | None) -> None:
         if not self._enforced:
             return
         holdings = self._holdings.setdefault(pod.namespace, {})
@@ -74,7 +74,7 @@ class Quotas:
         books = self._books.setdefault(changed.namespace, {})
         books.pop(changed.name, None)
         if new:
-            book = books[new.name] = _Book(new)
+            book = books[new.name] = _QuotaUsage(new)
             for holding in self._holdings.get(new.namespace, {}).values():
                 book.count(holding, 1)
         if not books:
@@ -84,7 +84,7 @@ class Quotas:
     def limit(self, namespace: str) -> bool:
         return namespace in self._books
 
-    def allowances(self, pod: Pod, promised: Iterable[Holding] = ()) -> list[Allowance]:
+    def allowances(self, pod: Pod, promised: Iterable[PodInfo] = ()) -> list[QuotaLine]:
         """What is left for this pod, leaving out its own holding and counting what is promised to others."""
         if pod.namespace not in self._books:
             return []
@@ -95,7 +95,9 @@ class Quotas:
             if not quota.covers(book.quota, pod):
                 continue
             if own:
-                book = _Book(book.quota, dict(book.used), dict(book.devices), dict(book.paid), book.sharers.copy())
+                book = _QuotaUsage(
+                    book.quota, dict(book.used), dict(book.devices), dict(book.paid), book.sharers.copy()
+                )
                 book.count(own, -1)
             ahead = [holding for holding in others if quota.covers(book.quota, holding.pod)]
             for line in quota.allowances(book.quota, book.used, book.devices, book.paid, self._device_names):

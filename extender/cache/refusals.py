@@ -10,8 +10,8 @@ from cachetools import LRUCache
 from extender.cache.cluster import Cluster
 from policy.model.claims import Claim
 from policy.model.pods import Pod
-from policy.placement.room import Room
-from policy.placement.verdict import Quote, Reason, Verdict
+from policy.placement.node_info import NodeInfo
+from policy.placement.verdict import Outcomes, Reason, Verdict
 
 MAX_PODS = 10_000
 MAX_PER_POD = 256
@@ -20,7 +20,7 @@ FREE_RETRIES = 3
 
 class _Refusal(NamedTuple):
     node: str
-    quote: Quote
+    quote: Outcomes
     devices: Hashable
     resource: str
     free: int
@@ -39,7 +39,7 @@ class Refusals:
         self._cluster = cluster
         self._by_pod: LRUCache[str, _History] = LRUCache(MAX_PODS)
 
-    def record(self, pod: Pod, claims: Sequence[Claim], room: Room, quote: Quote, verdict: Verdict) -> None:
+    def record(self, pod: Pod, claims: Sequence[Claim], room: NodeInfo, quote: Outcomes, verdict: Verdict) -> None:
         if not claims or verdict.reason is Reason.SHARED_CLAIM:  # Filter sees these for itself.
             return
         history = self._by_pod.setdefault(pod.uid, _History())
@@ -52,7 +52,7 @@ class Refusals:
         free = self._cluster.ledger.rooms[room.node.name].free.get(resource, 0)
         history.refusals.append(_Refusal(room.node.name, quote, (self._cluster.epoch, devices), resource, free))
 
-    def known(self, pod: Pod) -> dict[str, Quote]:
+    def known(self, pod: Pod) -> dict[str, Outcomes]:
         history = self._by_pod.get(pod.uid)
         if not history:
             return {}
@@ -68,7 +68,7 @@ class Refusals:
     def forget(self, uid: str) -> None:
         self._by_pod.pop(uid, None)
 
-    def _devices(self, pod: Pod, room: Room, before: float = float("inf")) -> Hashable:
+    def _devices(self, pod: Pod, room: NodeInfo, before: float = float("inf")) -> Hashable:
         own, claims = pod.claim_keys(), self._cluster.claims.items
         return tuple(
             (

@@ -37,7 +37,7 @@ class Store(Generic[K, T]):
         self.advanced()
 
 
-class Agenda(Generic[K]):
+class WorkQueue(Generic[K]):
     """Keys that a controller has yet to look at."""
 
     def __init__(self, bell: asyncio.Event | None = None) -> None:

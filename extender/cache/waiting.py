@@ -7,7 +7,7 @@ from sys import intern
 
 from policy.model.pending import PlanRecord
 from policy.model.pods import Pod
-from policy.placement.room import Room
+from policy.placement.node_info import NodeInfo
 
 MAX_WAITERS = 20_000
 """Further pods are left to the scheduler's own retries."""
@@ -46,7 +46,7 @@ class Setback:
     strikes: int = 0
     unanswered: bool = False
 
-    def stands(self, room: Room) -> bool:
+    def stands(self, room: NodeInfo) -> bool:
         return room.stamp == self.stamp and all(amount <= self.free.get(n, 0) for n, amount in room.free.items())
 
 
@@ -79,11 +79,11 @@ class Waiter:
     def remind(self, when: float) -> None:
         self.alarm = min(when, self.alarm or when)
 
-    def bars(self, room: Room) -> bool:
+    def bars(self, room: NodeInfo) -> bool:
         setback = self.setbacks.get(room.node.name)
         return bool(setback and (setback.strikes >= MAX_STRIKES or setback.unanswered) and setback.stands(room))
 
-    def set_back(self, room: Room, outcome: Outcome, since: float) -> None:
+    def set_back(self, room: NodeInfo, outcome: Outcome, since: float) -> None:
         setback = self.setbacks.pop(room.node.name, None)
         if not (setback and setback.stands(room)):
             setback = Setback(room.free, room.stamp)

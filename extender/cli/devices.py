@@ -8,8 +8,8 @@ from extender.cache.cluster import Cluster
 from extender.cli import options, output
 from extender.cli.snapshot import Source
 from policy.devices import health
-from policy.model import claims, kinds, quantity, quarantines, worth
-from policy.model.claims import Claim, Pick
+from policy.model import claims, kinds, quantity, quarantines, resource_mappings
+from policy.model.claims import Claim, DeviceResult
 from policy.model.fields import Json
 from policy.model.slices import DeviceId
 
@@ -50,14 +50,14 @@ def command(node: str | None, driver: str | None, state: str | None, form: str, 
 
 
 def describe_all(cluster: Cluster) -> dict[DeviceId, Json]:
-    held: dict[DeviceId, list[tuple[Claim, Pick]]] = {device: [] for device in cluster.inventory.devices()}
+    held: dict[DeviceId, list[tuple[Claim, DeviceResult]]] = {device: [] for device in cluster.inventory.devices()}
     for _, claim in sorted(cluster.claims.items.items()):
         for pick in () if cluster.reports.owned(claim.quarantine) else claim.picks or ():
             held.setdefault(pick.device, []).append((claim, pick))
     return {device: _describe(cluster, device, held[device]) for device in sorted(held)}
 
 
-def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, Pick]]) -> Json:
+def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, DeviceResult]]) -> Json:
     item = cluster.inventory.find(device)
     holders = [holder for claim, pick in held for holder in _holders(cluster, claim, pick)]
     pool = cluster.inventory.pools.get(device.pool)
@@ -72,7 +72,7 @@ def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, Pick]]
         **device.to_json(),
         "node": next(filter(None, (*homes, *(holder["node"] for holder in holders))), None),
         "listed": item.listed,
-        "worth": None if item.terms.worth is None else worth.describe(item.terms.worth),
+        "worth": None if item.terms.worth is None else resource_mappings.describe(item.terms.worth),
         "accounting": "mirrored" if item.terms.mirrored else "additive",
         "health": item.health.state,
         "source": item.health.source or None,
@@ -89,7 +89,7 @@ def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, Pick]]
     }
 
 
-def _holders(cluster: Cluster, claim: Claim, pick: Pick) -> list[Json]:
+def _holders(cluster: Cluster, claim: Claim, pick: DeviceResult) -> list[Json]:
     users = (cluster.pods.items[uid] for uid in cluster.users.get(claim.key, ()))
     pods = sorted(
         (p for p in users if not p.finished and (p.node or any(map(p.is_consumer, claim.consumers)))), key=str

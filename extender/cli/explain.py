@@ -10,14 +10,14 @@ from extender.cache.cluster import Cluster
 from extender.cache.desk import Desk
 from extender.cli import options, output
 from extender.cli.snapshot import Source
-from policy.accounting.quota import Allowance
+from policy.accounting.quota import QuotaLine
 from policy.devices import forecast
-from policy.model import entries, kinds, quantity
+from policy.model import claim_statuses, kinds, quantity
 from policy.model.claims import Claim
 from policy.model.fields import Json, Malformed
 from policy.model.pods import EXTENDED, Pod
-from policy.placement.room import Holding, Room
-from policy.placement.verdict import Bill, Reason, Verdict
+from policy.placement.node_info import NodeInfo, PodInfo
+from policy.placement.verdict import PodCost, Reason, Verdict
 from policy.placement.victims import Plan
 
 _HOLDERS_SHOWN = 5
@@ -97,7 +97,7 @@ def _with_claims(cluster: Cluster, pod: Pod) -> tuple[Pod, list[Claim]]:
     return replace(pod, claims=tuple(refs)), list(claims.values())
 
 
-def _node(room: Room, verdict: Verdict) -> Json:
+def _node(room: NodeInfo, verdict: Verdict) -> Json:
     bill = verdict.bill
     short = verdict.resource if verdict.reason is Reason.INSUFFICIENT else ""
     holders = sorted(room.holders.values(), key=lambda h: (-h.total.get(short or "cpu", 0), str(h.pod)))
@@ -108,7 +108,7 @@ def _node(room: Room, verdict: Verdict) -> Json:
         "message": verdict.describe(room),
         "resource": short or None,
         "requests": quantity.spell_all(bill.total),
-        "statuses": entries.render(bill.entries),
+        "statuses": claim_statuses.render(bill.entries),
         "devices": [given.pick.device.to_json() for given in bill.given],
         "uncertain": _DOUBTS.get(bill.doubt),
         "free": quantity.spell_all({name: room.free.get(name, 0) for name, _ in bill.needs if name != "pods"}),
@@ -116,7 +116,7 @@ def _node(room: Room, verdict: Verdict) -> Json:
     }
 
 
-def _holder(holding: Holding) -> Json:
+def _holder(holding: PodInfo) -> Json:
     claimed = {name: amount - holding.requested.get(name, 0) for name, amount in holding.total.items()}
     return {
         "pod": str(holding.pod),
@@ -127,7 +127,7 @@ def _holder(holding: Holding) -> Json:
     }
 
 
-def _quota_line(line: Allowance, bill: Bill) -> Json:
+def _quota_line(line: QuotaLine, bill: PodCost) -> Json:
     amounts = {"needs": line.need(bill.total, bill.devices), "used": line.used, "hard": line.hard}
     spelled = {key: quantity.spell(line.resource, amount) for key, amount in amounts.items()}
     return {

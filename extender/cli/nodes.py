@@ -8,7 +8,7 @@ from extender.cli import options, output
 from extender.cli.snapshot import Source
 from policy.model import quantity
 from policy.model.fields import Json
-from policy.placement.room import Room
+from policy.placement.node_info import NodeInfo
 
 _PARTS = ("allocatable", "requested", "claimed", "free")
 
@@ -44,7 +44,7 @@ def command(form: str, **source: Any) -> None:
     return None
 
 
-def describe(room: Room) -> Json:
+def describe(room: NodeInfo) -> Json:
     allocatable, over = room.node.allocatable, room.overcommitted()
     resources = {}
     for name in sorted({*allocatable, *room.used}):

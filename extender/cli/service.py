@@ -18,7 +18,7 @@ from extender.cache.cluster import Cluster
 from extender.cache.desk import Desk
 from extender.cli import files, output
 from extender.controllers import backfill, leadership, quarantine, reloading
-from extender.controllers.census import Census
+from extender.controllers.gauges import GaugeCollector
 from extender.controllers.nominating import Nominator
 from extender.controllers.preemption import Preemptor
 from extender.controllers.quarantine import Quarantiner
@@ -27,9 +27,9 @@ from extender.kube import api as calls
 from extender.kube import discovery, permissions
 from extender.kube.api import Api
 from extender.kube.discovery import Discovery
-from extender.kube.gate import Gate
 from extender.kube.informer import Informer
-from extender.kube.lease import LEASE, Tenure
+from extender.kube.lease import LEASE, LeaseFollower
+from extender.kube.readiness import Readiness
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics
 from extender.verbs import app
@@ -102,12 +102,12 @@ class Service:
         self.cluster = Cluster(policy, [self.namespace])
         self.desk = Desk(self.cluster)
         self.discovery = Discovery(api)
-        self.gate = Gate(tenure=Tenure(settings.lease[1], settings.identity) if settings.lease else None)
+        self.gate = Readiness(tenure=LeaseFollower(settings.lease[1], settings.identity) if settings.lease else None)
         self.metrics, events = Metrics(), Events(api.post)
         self.quarantiner = Quarantiner(api, self.cluster, self.gate, events, self.namespace, self.discovery)
         self.context = Context(api, self.desk, self.gate, self.metrics, events, self.quarantiner.withhold)
         self.binder = Binder(self.context)
-        self.census = Census(self.desk, self.gate, self.metrics, self.binder.statuses, settings.observe)
+        self.census = GaugeCollector(self.desk, self.gate, self.metrics, self.binder.statuses, settings.observe)
         self.cluster.landed = self.census.note_landing
 
     async def check(self) -> None:

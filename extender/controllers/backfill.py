@@ -8,8 +8,8 @@ from extender.cache.cluster import Cluster
 from extender.kube import pods as kube_pods
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
-from extender.kube.gate import Gate
-from policy.model import entries
+from extender.kube.readiness import Readiness
+from policy.model import claim_statuses
 
 _PAUSE_SECONDS = 0.05
 """Keeps a first start on a large cluster from flooding the API server."""
@@ -18,7 +18,7 @@ _RETRY_SECONDS = 2
 log = structlog.get_logger()
 
 
-async def run(api: Api, cluster: Cluster, gate: Gate) -> None:
+async def run(api: Api, cluster: Cluster, gate: Readiness) -> None:
     while True:
         await cluster.unrecorded.wait()
         for uid in cluster.unrecorded.take():
@@ -27,7 +27,7 @@ async def run(api: Api, cluster: Cluster, gate: Gate) -> None:
             if not pod or pod.finished or pod.annotation is not None or not (charged := cluster.entries_of(pod)):
                 continue
             try:
-                await kube_pods.annotate(api, pod, entries.render_annotation(charged))
+                await kube_pods.annotate(api, pod, claim_statuses.render_annotation(charged))
             except ApiError as error:
                 log.warning("could not annotate a pod", pod=str(pod), cause=str(error))
                 if not error.definite or error.status in (0, 429):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import structlog
 
 from extender.kube import pods as kube_pods
-from extender.kube.gate import Gate
+from extender.kube.readiness import Readiness
 from policy.model import kinds
 
 _POLL_SECONDS = 0.1
@@ -17,7 +17,7 @@ _HANDOVER_SECONDS = 0.5
 log = structlog.get_logger()
 
 
-async def watch_pods(gate: Gate, started: float) -> None:
+async def watch_pods(gate: Readiness, started: float) -> None:
     """Pods are listed last, so that each is charged once, and late enough for one list to do."""
     (pods,) = (informer for informer in gate.informers if informer.kind is kinds.POD)
     for informer in gate.informers:
@@ -33,7 +33,7 @@ async def _sleep_until(moment: float) -> None:
         await asyncio.sleep(remaining)
 
 
-async def lead(gate: Gate, started: float, take_over: Callable[[], None]) -> None:
+async def lead(gate: Readiness, started: float, take_over: Callable[[], None]) -> None:
     """A predecessor's last Binding can land until its server timeout has passed, so we catch up after that."""
     while True:
         while (term := gate.term) is None:
@@ -53,7 +53,7 @@ async def lead(gate: Gate, started: float, take_over: Callable[[], None]) -> Non
         log.info("no longer leading")
 
 
-async def _catch_up(gate: Gate, since: float) -> None:
+async def _catch_up(gate: Readiness, since: float) -> None:
     await _sleep_until(since)
     # Without a Lease we have only just started, so each first list is newer than the old process's reads.
     binds = (kinds.SLICE, kinds.CLAIM, kinds.POD) if gate.tenure else (kinds.POD,)

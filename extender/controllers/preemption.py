@@ -14,7 +14,7 @@ from extender.kube import listing
 from extender.kube import pods as kube_pods
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
-from extender.kube.gate import Gate
+from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
 from extender.telemetry import events
 from extender.telemetry.events import Events
@@ -40,7 +40,7 @@ log = structlog.get_logger()
 class Preemptor:
     api: Api
     desk: Desk
-    gate: Gate
+    gate: Readiness
     nominator: Nominator
     events: Events
     metrics: Metrics

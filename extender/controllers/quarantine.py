@@ -11,8 +11,8 @@ from extender.kube import quarantines as objects
 from extender.kube.api import Api
 from extender.kube.discovery import Discovery, Server
 from extender.kube.errors import ApiError
-from extender.kube.gate import Gate
-from extender.kube.quarantines import Place
+from extender.kube.quarantines import Location
+from extender.kube.readiness import Readiness
 from extender.telemetry.events import Events
 from policy.devices import quarantine
 from policy.model import kinds
@@ -34,7 +34,7 @@ def uses_taint_rules(method: str, server: Server) -> bool:
 class Quarantiner:
     api: Api
     cluster: Cluster
-    gate: Gate
+    gate: Readiness
     events: Events
     namespace: str
     discovery: Discovery
@@ -70,7 +70,7 @@ class Quarantiner:
     async def withhold(self, freed: list[DeviceId], held: list[DeviceId]) -> None:
         """Freeing a claim makes the scheduler forget that anything else has its devices. This reminds it."""
         reports = self.cluster.reports
-        home = Place(kinds.CLAIM, self.namespace)
+        home = Location(kinds.CLAIM, self.namespace)
         for device in dict.fromkeys(freed):
             if record := reports.sighted.get(device):
                 await self._start(record, afresh=True)
@@ -91,7 +91,11 @@ class Quarantiner:
     async def _start(self, record: Record, afresh: bool) -> None:
         server = self.discovery.server
         by_rule = uses_taint_rules(self.cluster.policy.quarantine_method, server)
-        place = Place(server.taint_rules, "") if server.taint_rules and by_rule else Place(kinds.CLAIM, self.namespace)
+        place = (
+            Location(server.taint_rules, "")
+            if server.taint_rules and by_rule
+            else Location(kinds.CLAIM, self.namespace)
+        )
         uid = await objects.create(self.api, place, record)
         if uid:
             self._announce(place, uid, record, started=True)
@@ -123,7 +127,7 @@ class Quarantiner:
             if found.record.ended:
                 self._announce(place, found.uid, record, started=True)
 
-    def _announce(self, place: Place, uid: str, record: Record, started: bool) -> None:
+    def _announce(self, place: Location, uid: str, record: Record, started: bool) -> None:
         reason = "QuarantineStarted" if started else "QuarantineEnded"
         message = f"device {record.device} is " + (f"quarantined: {record.message}" if started else "usable again")
         self.events.emit(place.reference(record.device, uid), reason, message, warning=started)

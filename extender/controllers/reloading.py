@@ -7,7 +7,7 @@ from pathlib import Path
 import structlog
 
 from extender.cache.cluster import Cluster
-from extender.kube.gate import Gate
+from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
 from extender.telemetry.metrics import Metrics
 from policy.config.settings import Policy
@@ -18,7 +18,9 @@ POLL_SECONDS = 1
 log = structlog.get_logger()
 
 
-async def follow_policy(path: Path, load: Callable[[], Policy], cluster: Cluster, gate: Gate, metrics: Metrics) -> None:
+async def follow_policy(
+    path: Path, load: Callable[[], Policy], cluster: Cluster, gate: Readiness, metrics: Metrics
+) -> None:
     async for _ in _changes([path]):
         try:
             policy = load()

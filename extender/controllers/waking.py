@@ -15,12 +15,12 @@ from extender.controllers.preemption import Preemptor
 from extender.kube import claims as kube_claims
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
-from extender.kube.gate import Gate
+from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
 from policy.model.claims import Claim
 from policy.model.pods import Pod
 from policy.placement import scoring
-from policy.placement.room import Room
+from policy.placement.node_info import NodeInfo
 
 _GATHER_SECONDS = 0.05
 _TICK_SECONDS = 0.25
@@ -38,7 +38,7 @@ log = structlog.get_logger()
 class Waker:
     api: Api
     desk: Desk
-    gate: Gate
+    gate: Readiness
     nominator: Nominator
     preemptor: Preemptor
     _pacer: Pacer = field(default_factory=Pacer)
@@ -143,11 +143,11 @@ class Waker:
                     return node
         return None
 
-    def _rooms(self, pod: Pod, nodes: Sequence[str]) -> list[Room]:
+    def _rooms(self, pod: Pod, nodes: Sequence[str]) -> list[NodeInfo]:
         listed = self.desk.cluster.ledger.rooms
         return self.desk.as_seen_by(pod, [listed[node] for node in nodes if node in listed])
 
-    def _fits(self, waiter: Waiter, pod: Pod, claims: Sequence[Claim], room: Room) -> bool:
+    def _fits(self, waiter: Waiter, pod: Pod, claims: Sequence[Claim], room: NodeInfo) -> bool:
         """Thoroughly, as this time the scheduler has not found free devices for us."""
         if waiter.bars(self.desk.cluster.ledger.rooms[room.node.name]):
             return False

@@ -30,7 +30,7 @@ def _parse(raw: Json) -> Lease:
 LEASE = Kind("Lease", "coordination.k8s.io", "leases", lambda metadata: fields.text(metadata, "name"), _parse)
 
 
-class Tenure:
+class LeaseFollower:
     """The sink of an informer on one Lease."""
 
     def __init__(self, name: str, identity: str) -> None:

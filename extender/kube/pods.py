@@ -2,7 +2,7 @@
 
 from extender.kube import api as calls
 from extender.kube.api import Api
-from policy.model import entries, fields, kinds, pods
+from policy.model import claim_statuses, fields, kinds, pods
 from policy.model.fields import Json
 from policy.model.pods import Pod
 
@@ -23,7 +23,7 @@ async def read(api: Api, namespace: str, name: str, uid: str) -> Pod | None:
 async def bind(api: Api, namespace: str, name: str, uid: str, node: str, annotation: str | None = None) -> None:
     metadata: Json = {"name": name, "namespace": namespace, "uid": uid}
     if annotation is not None:
-        metadata["annotations"] = {entries.ANNOTATION: annotation}
+        metadata["annotations"] = {claim_statuses.ANNOTATION: annotation}
     binding = {
         "apiVersion": "v1",
         "kind": "Binding",
@@ -35,7 +35,7 @@ async def bind(api: Api, namespace: str, name: str, uid: str, node: str, annotat
 
 
 async def annotate(api: Api, pod: Pod, annotation: str) -> None:
-    await api.patch(path(pod), {"metadata": {"uid": pod.uid, "annotations": {entries.ANNOTATION: annotation}}})
+    await api.patch(path(pod), {"metadata": {"uid": pod.uid, "annotations": {claim_statuses.ANNOTATION: annotation}}})
 
 
 async def nominate(api: Api, pod: Pod, node: str | None, version: int) -> int:

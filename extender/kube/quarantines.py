@@ -14,7 +14,7 @@ from policy.model.slices import DeviceId
 _REQUEST = "quarantine"
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a quarantine object lives. A DeviceTaintRule has no namespace."""
 
     kind: Kind
@@ -33,11 +33,11 @@ class Place(NamedTuple):
         }
 
 
-def place_of(quarantine: Quarantine, taint_rules: Kind | None) -> Place:
-    return Place(kinds.CLAIM if quarantine.namespace else taint_rules or kinds.TAINT_RULE, quarantine.namespace)
+def place_of(quarantine: Quarantine, taint_rules: Kind | None) -> Location:
+    return Location(kinds.CLAIM if quarantine.namespace else taint_rules or kinds.TAINT_RULE, quarantine.namespace)
 
 
-async def create(api: Api, place: Place, record: Record) -> str | None:
+async def create(api: Api, place: Location, record: Record) -> str | None:
     """Returns the new object's UID, or None if it was there already. A placeholder still needs `allocate`."""
     metadata = {
         "name": quarantines.object_name(record.device),
@@ -64,7 +64,7 @@ async def create(api: Api, place: Place, record: Record) -> str | None:
     return str(created["metadata"]["uid"])
 
 
-async def allocate(api: Api, place: Place, device: DeviceId, afresh: bool) -> None:
+async def allocate(api: Api, place: Location, device: DeviceId, afresh: bool) -> None:
     """The scheduler takes note of a device only when an allocation appears, so `afresh` first clears it.
 
     Without a shareID the result withholds a shareable device too.
@@ -75,13 +75,13 @@ async def allocate(api: Api, place: Place, device: DeviceId, afresh: bool) -> No
     await api.patch(place.path(device, "status"), {"status": {"allocation": allocation}})
 
 
-async def update(api: Api, place: Place, quarantine: Quarantine, record: Record) -> str:
+async def update(api: Api, place: Location, quarantine: Quarantine, record: Record) -> str:
     """Returns the object's new resourceVersion."""
     metadata = {"resourceVersion": quarantine.version, "annotations": quarantines.annotations(record)}
     return _version(await api.patch(place.path(record.device), {"metadata": metadata}))
 
 
-async def end(api: Api, place: Place, quarantine: Quarantine, held: bool) -> None:
+async def end(api: Api, place: Location, quarantine: Quarantine, held: bool) -> None:
     """`held` says that a real claim has the device to itself.
 
     Removing a placeholder would then make the scheduler forget that claim too, and give the device

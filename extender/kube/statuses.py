@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from extender.kube import pods
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
-from policy.model import entries, fields
-from policy.model.entries import Entry
+from policy.model import claim_statuses, fields
+from policy.model.claim_statuses import ClaimStatus
 from policy.model.fields import Json
 from policy.model.pods import EXTENDED, Pod
 
@@ -24,25 +24,25 @@ class StatusWriter:
         self._api, self._clock = api, clock
         self._learned = 0.0
 
-    def is_due(self, pod: Pod, wanted: Sequence[Entry]) -> bool:
+    def is_due(self, pod: Pod, wanted: Sequence[ClaimStatus]) -> bool:
         """Whether `write` has anything to record, or stale entries to replace."""
         if self.shape == NONE and (pod.recorded or self._clock() - self._learned > RECHECK_SECONDS):
             self.shape = UNKNOWN
         return bool(pod.recorded or (self.shape != NONE and _acceptable(pod, wanted)))
 
-    def is_written(self, pod: Pod, wanted: Sequence[Entry]) -> bool:
+    def is_written(self, pod: Pod, wanted: Sequence[ClaimStatus]) -> bool:
         """As when the scheduler's own gate is on."""
         wanted, recorded = (
             _acceptable(pod, wanted),
             _acceptable(pod, sorted(pod.recorded, key=lambda e: e.claim)),
         )
-        return recorded == wanted or entries.render(recorded) == entries.render(
-            entries.parse_entries({entries.FIELD: entries.render_136(wanted)})
+        return recorded == wanted or claim_statuses.render(recorded) == claim_statuses.render(
+            claim_statuses.parse_entries({claim_statuses.FIELD: claim_statuses.render_136(wanted)})
         )
 
-    async def write(self, pod: Pod, wanted: Sequence[Entry]) -> None:
+    async def write(self, pod: Pod, wanted: Sequence[ClaimStatus]) -> None:
         wanted = _acceptable(pod, wanted)
-        old, new = entries.render_136(wanted), entries.render(wanted)
+        old, new = claim_statuses.render_136(wanted), claim_statuses.render(wanted)
         resources = {entry["resourceClaimName"]: {"resources": entry["resources"]} for entry in old}
         both = [entry | resources.get(entry["resourceClaimName"], {}) for entry in new]
         # Both at once learns the shape in one call, unless 1.36 refuses an entry that only 1.37 allows.
@@ -65,12 +65,12 @@ class StatusWriter:
         await self._patch(pod, [])  # Newer servers take null to mean "keep".
 
     async def _patch(self, pod: Pod, rendered: list[Json]) -> list[Json]:
-        patch = {"metadata": {"uid": pod.uid}, "status": {entries.FIELD: rendered}}
+        patch = {"metadata": {"uid": pod.uid}, "status": {claim_statuses.FIELD: rendered}}
         answer = await self._api.patch(pods.path(pod, "status"), patch)
-        return fields.sections(fields.section(answer, "status"), entries.FIELD)
+        return fields.sections(fields.section(answer, "status"), claim_statuses.FIELD)
 
 
-def _acceptable(pod: Pod, wanted: Sequence[Entry]) -> list[Entry]:
+def _acceptable(pod: Pod, wanted: Sequence[ClaimStatus]) -> list[ClaimStatus]:
     """The server refuses an entry for the extended-resource claim."""
     named = {ref.name for ref in pod.claims if ref.alias != EXTENDED}
     return [entry for entry in wanted if entry.claim in named]

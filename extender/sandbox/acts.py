@@ -24,13 +24,13 @@ Table = Callable[[Sequence[str], Sequence[Sequence[str]]], None]
 
 async def perform(kubeconfig: str, say: Callable[[str], None], table: Table) -> None:
     async with calls.connect(kubeconfig) as api:
-        stage = _Stage(Client(api), say, table)
-        await stage.overcommit()
-        await stage.failing_gpu()
+        demo = _Demo(Client(api), say, table)
+        await demo.overcommit()
+        await demo.failing_gpu()
 
 
 @dataclass
-class _Stage:
+class _Demo:
     client: Client
     say: Callable[[str], None]
     table: Table

@@ -5,22 +5,22 @@ from contextlib import suppress
 
 import structlog
 
-from extender.cache.cluster import Reservation
+from extender.cache.cluster import AssumedPod
 from extender.kube import claims as kube_claims
 from extender.kube import pods as kube_pods
 from extender.kube.errors import ApiError
 from extender.kube.statuses import StatusWriter
 from extender.telemetry import events
-from extender.verbs import admission
-from extender.verbs.admission import Decision
+from extender.verbs import bind_check
+from extender.verbs.bind_check import Decision
 from extender.verbs.context import Context, Unavailable
 from extender.verbs.wire import Binding
-from policy.model import entries
+from policy.model import claim_statuses
 from policy.model.claims import Claim
 from policy.model.fields import Json
 from policy.model.pods import Pod
-from policy.placement.room import Holding
-from policy.placement.verdict import Bill
+from policy.placement.node_info import PodInfo
+from policy.placement.verdict import PodCost
 
 ANSWER_SECONDS = 20
 """Within the scheduler's httpTimeout. A bind that takes longer goes on after we have answered."""
@@ -88,23 +88,23 @@ class Binder:
         """Returns the refusal, if there is one."""
         context, node = self._context, binding.node
         await context.convoy.join()
-        pod = await admission.read_pod(context, binding)
+        pod = await bind_check.read_pod(context, binding)
         if self._is_placed(pod, node):
             return ""
-        claims = await admission.read_claims(context, pod, node)
+        claims = await bind_check.read_claims(context, pod, node)
 
         # From here to the reservation nothing awaits.
         context.require_open()
         if self._is_placed(pod, node):
             return ""
-        decision = admission.decide(context, pod, claims, node)
+        decision = bind_check.decide(context, pod, claims, node)
         bill = decision.verdict.bill
         self._check_forecast(pod, node, bill)
         context.flights.land(pod.uid)
         if decision.verdict.reason:
             return await self._refuse(pod, claims, decision)
         picks = tuple(given.pick for given in bill.given)
-        holding = Holding(pod, node, bill.total, bill.requested, "binding", bill.devices, picks)
+        holding = PodInfo(pod, node, bill.total, bill.requested, "binding", bill.devices, picks)
         reservation = self._cluster.reserve(holding, max((claim.version for claim in claims), default=0))
 
         await self._commit(reservation, bill)
@@ -117,13 +117,13 @@ class Binder:
             raise Unavailable(f"pod {pod} is already bound to node {placed}")
         return bool(placed)
 
-    def _check_forecast(self, pod: Pod, node: str, bill: Bill) -> None:
+    def _check_forecast(self, pod: Pod, node: str, bill: PodCost) -> None:
         flight = self._context.flights.recent.get(pod.uid)
         foreseen = flight.foreseen(node) if flight and pod.claims else None
         if foreseen and foreseen.bill.total != bill.total:
             self._context.metrics.misses.inc()
 
-    async def _commit(self, reservation: Reservation, bill: Bill) -> None:
+    async def _commit(self, reservation: AssumedPod, bill: PodCost) -> None:
         """The status goes first, because the kubelet reads it when it admits the pod."""
         pod, node = reservation.holding.pod, reservation.holding.node
         wrote = False
@@ -133,7 +133,7 @@ class Binder:
                 await self.statuses.write(pod, bill.entries)
             if not self._context.gate.leading:
                 raise Unavailable("dra-extender's scheduler has lost the Lease")
-            await self._send(pod, node, entries.render_annotation(bill.entries) if pod.claims else None)
+            await self._send(pod, node, claim_statuses.render_annotation(bill.entries) if pod.claims else None)
         except Exception:
             self._cluster.release(pod.uid)
             if wrote and self._context.gate.leading:
@@ -142,7 +142,7 @@ class Binder:
             raise
         reservation.bound_at = self._context.desk.clock()
 
-    async def _is_recorded(self, pod: Pod, bill: Bill) -> bool:
+    async def _is_recorded(self, pod: Pod, bill: PodCost) -> bool:
         """The cached entries may be a failed attempt's, since cleared, so the server has to confirm them."""
         cached = self._cluster.pods.items.get(pod.uid, pod)
         if not (cached.recorded or pod.recorded) or not self.statuses.is_written(cached, bill.entries):
@@ -185,7 +185,7 @@ class Binder:
         try:
             if claims and (fresh := await self._read(pod)) and not fresh.node:
                 freed = [claim for claim in claims if await kube_claims.free(context.api, pod, claim)]
-                twice = admission.given_twice(context, pod, freed)
+                twice = bind_check.given_twice(context, pod, freed)
                 await context.withhold([pick.device for claim in freed for pick in claim.picks or ()], twice)
         except ApiError as error:
             log.warning("could not free a refused pod's claims", pod=str(pod), cause=str(error))

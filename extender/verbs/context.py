@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from extender.cache.desk import ClaimMissing, Desk
 from extender.kube import claims as kube_claims
 from extender.kube.api import Api
-from extender.kube.gate import Gate
+from extender.kube.readiness import Readiness
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics
-from extender.verbs.convoy import Convoy
-from extender.verbs.flights import Flights
+from extender.verbs.bind_batcher import BindBatcher
+from extender.verbs.flights import InFlightPods
 from policy.model.claims import Claim
 from policy.model.pods import EXTENDED, Pod
 from policy.model.slices import DeviceId
@@ -24,13 +24,13 @@ class Unavailable(Exception):
 class Context:
     api: Api
     desk: Desk
-    gate: Gate
+    gate: Readiness
     metrics: Metrics
     events: Events
     withhold: Callable[[list[DeviceId], list[DeviceId]], Awaitable[None]]
     """Given the devices just freed, which the scheduler now thinks usable, and those that another pod holds."""
-    flights: Flights = field(default_factory=Flights)
-    convoy: Convoy = field(default_factory=Convoy)
+    flights: InFlightPods = field(default_factory=InFlightPods)
+    convoy: BindBatcher = field(default_factory=BindBatcher)
 
     def require_open(self) -> None:
         if problem := self.gate.problem():

@@ -7,18 +7,18 @@ from operator import itemgetter
 
 from extender.verbs import flights, wire
 from extender.verbs.context import Context
-from extender.verbs.flights import Flight
-from extender.verbs.wire import Offer
+from extender.verbs.flights import FilterResult
+from extender.verbs.wire import ExtenderArgs
 from policy.model.claims import Claim
 from policy.model.fields import Json
 from policy.placement import scoring
-from policy.placement.room import Room
+from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import UNKNOWN_NODE
 
 _REUSE_SECONDS = 0.25
 
 
-async def filter_nodes(context: Context, offer: Offer) -> Json:
+async def filter_nodes(context: Context, offer: ExtenderArgs) -> Json:
     context.require_open()
     if context.desk.busy:
         context.convoy.note_backlog()
@@ -43,7 +43,7 @@ async def filter_nodes(context: Context, offer: Offer) -> Json:
     return _reply(offer, flight)
 
 
-async def prioritize(context: Context, offer: Offer) -> list[Json]:
+async def prioritize(context: Context, offer: ExtenderArgs) -> list[Json]:
     context.require_open()
     flight = _just_filtered(context, offer) or assess(context, offer, await context.claims_of(offer.pod))
     points = scoring.scores(flight.rooms, flight.verdicts, context.desk.cluster.policy.scoring)
@@ -51,7 +51,7 @@ async def prioritize(context: Context, offer: Offer) -> list[Json]:
     return wire.prioritize_reply(flight.names + unknown, points + [0] * len(unknown))
 
 
-def _just_filtered(context: Context, offer: Offer) -> Flight | None:
+def _just_filtered(context: Context, offer: ExtenderArgs) -> FilterResult | None:
     flight = context.flights.recent.get(offer.pod.uid)
     if not flight or flight.pod is not offer.pod or time.monotonic() - flight.began > _REUSE_SECONDS:
         return None
@@ -60,16 +60,16 @@ def _just_filtered(context: Context, offer: Offer) -> Flight | None:
     return flight if flight.names == offer.names else None
 
 
-def assess(context: Context, offer: Offer, claims: Sequence[Claim]) -> Flight:
+def assess(context: Context, offer: ExtenderArgs, claims: Sequence[Claim]) -> FilterResult:
     """The verdict on each node that we know."""
     desk, pod = context.desk, offer.pod
     rooms = desk.as_seen_by(pod, _rooms(context, offer))
     verdicts = desk.judge(pod, claims).verdicts(rooms, desk.deadline())
     names = offer.names if len(rooms) == len(offer.names) else [room.node.name for room in rooms]
-    return Flight(pod, names, rooms, verdicts, set(verdicts))
+    return FilterResult(pod, names, rooms, verdicts, set(verdicts))
 
 
-def count(context: Context, flight: Flight) -> None:
+def count(context: Context, flight: FilterResult) -> None:
     if any(verdict.reason or verdict.bill.doubt for verdict in flight.distinct):
         for verdict, nodes in Counter(flight.verdicts).items():
             if verdict.reason:
@@ -78,7 +78,7 @@ def count(context: Context, flight: Flight) -> None:
                 context.metrics.uncertain.labels(verdict.bill.doubt).inc(nodes)
 
 
-def _rooms(context: Context, offer: Offer) -> list[Room]:
+def _rooms(context: Context, offer: ExtenderArgs) -> list[NodeInfo]:
     ledger = context.desk.cluster.ledger
     listed = ledger.rooms
     try:
@@ -91,11 +91,11 @@ def _rooms(context: Context, offer: Offer) -> list[Room]:
         return [room for room in found if room]
 
 
-def _unknown_names(offer: Offer, flight: Flight) -> list[str]:
+def _unknown_names(offer: ExtenderArgs, flight: FilterResult) -> list[str]:
     return [] if len(flight.names) == len(offer.names) else sorted(set(offer.names).difference(flight.names))
 
 
-def _reply(offer: Offer, flight: Flight) -> Json:
+def _reply(offer: ExtenderArgs, flight: FilterResult) -> Json:
     names, failed = flight.names, dict.fromkeys(_unknown_names(offer, flight), UNKNOWN_NODE)
     if len(flight.options) == len(flight.distinct):
         return wire.filter_reply(offer, names, FailedNodes=failed)

@@ -17,7 +17,7 @@ from cachetools import FIFOCache
 from policy.model import quantity
 from policy.model.pods import Pod
 from policy.model.quantity import Amounts
-from policy.placement.room import Room, bulk
+from policy.placement.node_info import NodeInfo, bulk
 from policy.placement.verdict import Verdict
 
 WAIT_SECONDS = 0.1
@@ -25,10 +25,10 @@ MAX_REMEMBERED = 64
 
 
 @dataclass
-class Flight:
+class FilterResult:
     pod: Pod
     names: list[str]
-    rooms: Sequence[Room]
+    rooms: Sequence[NodeInfo]
     verdicts: Sequence[Verdict]
     distinct: Collection[Verdict]
     began: float = 0
@@ -56,17 +56,17 @@ class Flight:
             compress(self.rooms, passed),
             compress(self.verdicts, passed),
         )
-        return Flight(self.pod, list(names), list(rooms), list(verdicts), self.options)
+        return FilterResult(self.pod, list(names), list(rooms), list(verdicts), self.options)
 
 
-class Flights:
+class InFlightPods:
     def __init__(self) -> None:
-        self.recent: FIFOCache[str, Flight] = FIFOCache(MAX_REMEMBERED)
-        self._airborne: dict[str, Flight] = {}
+        self.recent: FIFOCache[str, FilterResult] = FIFOCache(MAX_REMEMBERED)
+        self._airborne: dict[str, FilterResult] = {}
         self._landing = asyncio.Event()
         self._last_landing = float("-inf")
 
-    def depart(self, flight: Flight) -> None:
+    def depart(self, flight: FilterResult) -> None:
         flight.began = time.monotonic()
         self.recent[flight.pod.uid] = flight
         # If binds have stopped coming, as while a gang assembles, waiting for them would be in vain.
@@ -78,7 +78,7 @@ class Flights:
         if self._airborne.pop(uid, None):
             self._landing.set()
 
-    def crowding(self, flight: Flight) -> list[str]:
+    def crowding(self, flight: FilterResult) -> list[str]:
         """The UIDs of the pods in flight that could take the room this one needs on one of its nodes."""
         oldest = time.monotonic() - 10 * WAIT_SECONDS
         self._airborne = {uid: f for uid, f in self._airborne.items() if f.began > oldest and uid != flight.pod.uid}

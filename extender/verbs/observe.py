@@ -8,17 +8,17 @@ import structlog
 from extender.cache.desk import ClaimMissing
 from extender.kube import pods as kube_pods
 from extender.kube.errors import ApiError
-from extender.verbs import admission, wire
+from extender.verbs import bind_check, wire
 from extender.verbs import filter as enforcing
 from extender.verbs.context import Context, Unavailable
-from extender.verbs.wire import Binding, Offer, Preemption
+from extender.verbs.wire import Binding, ExtenderArgs, Preemption
 from policy.model.fields import Json
-from policy.placement.room import Holding
+from policy.placement.node_info import PodInfo
 
 log = structlog.get_logger()
 
 
-async def filter_nodes(context: Context, offer: Offer) -> Json:
+async def filter_nodes(context: Context, offer: ExtenderArgs) -> Json:
     _require_no_other_leader(context)
     with _if_possible():
         context.require_open()
@@ -26,7 +26,7 @@ async def filter_nodes(context: Context, offer: Offer) -> Json:
     return wire.filter_reply(offer, offer.names)
 
 
-async def prioritize(context: Context, offer: Offer) -> list[Json]:
+async def prioritize(context: Context, offer: ExtenderArgs) -> list[Json]:
     return []
 
 
@@ -55,14 +55,14 @@ async def bind(context: Context, binding: Binding) -> Json:
 async def _report(context: Context, binding: Binding) -> None:
     """Reserves even what it would refuse, as the pod is going there, so that a burst is judged rightly."""
     context.require_open()
-    pod = await admission.read_pod(context, binding)
-    claims = await admission.read_claims(context, pod, binding.node)
-    room, _, verdict = admission.decide(context, pod, claims, binding.node)
+    pod = await bind_check.read_pod(context, binding)
+    claims = await bind_check.read_claims(context, pod, binding.node)
+    room, _, verdict = bind_check.decide(context, pod, claims, binding.node)
     if verdict.reason:
         context.metrics.would_refuse.labels(verdict.reason).inc()
         log.warning("would refuse", pod=str(pod), node=binding.node, cause=verdict.describe(room))
     if pod.uid not in context.desk.cluster.ledger.holdings:
-        holding = Holding(pod, binding.node, verdict.bill.total, verdict.bill.requested, "binding")
+        holding = PodInfo(pod, binding.node, verdict.bill.total, verdict.bill.requested, "binding")
         context.desk.cluster.reserve(holding, max((claim.version for claim in claims), default=0))
 
 

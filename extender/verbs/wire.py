@@ -25,7 +25,7 @@ _parse_pod = fields.shared(2)(pods.parse_pod)
 """Prioritize is sent the pod that filter has just been sent."""
 
 
-class Offer(NamedTuple):
+class ExtenderArgs(NamedTuple):
     """The arguments of filter and prioritize."""
 
     pod: Pod
@@ -54,11 +54,11 @@ class Preemption(NamedTuple):
     victims: dict[str, Victims]
 
 
-def parse_offer(body: bytes) -> Offer:
+def parse_offer(body: bytes) -> ExtenderArgs:
     return (_parse_offer if len(body) > _MAX_KEPT_BYTES else _parse_last_offer)(body)
 
 
-def _parse_offer(body: bytes) -> Offer:
+def _parse_offer(body: bytes) -> ExtenderArgs:
     args = _envelope(body)
     pod = _pod(args)
     if args.get("NodeNames") is not None:
@@ -67,11 +67,11 @@ def _parse_offer(body: bytes) -> Offer:
             "".join(names)  # The quickest way to check every element.
         except TypeError as error:
             raise Malformed(f"NodeNames: expected a list of strings ({error})") from None
-        return Offer(pod, names, None)
+        return ExtenderArgs(pod, names, None)
     if args.get("Nodes") is None:
         raise Malformed("NodeNames or Nodes: one is required")
     whole = fields.sections(fields.section(args, "Nodes"), "items")
-    return Offer(pod, [fields.required(fields.section(node, "metadata"), "name") for node in whole], whole)
+    return ExtenderArgs(pod, [fields.required(fields.section(node, "metadata"), "name") for node in whole], whole)
 
 
 _parse_last_offer = lru_cache(1)(_parse_offer)
@@ -97,7 +97,7 @@ def parse_preemption(body: bytes) -> Preemption:
     return Preemption(_pod(args), found)
 
 
-def filter_reply(offer: Offer, passed: list[str], **failures: dict[str, str]) -> Json:
+def filter_reply(offer: ExtenderArgs, passed: list[str], **failures: dict[str, str]) -> Json:
     reply: Json = {"FailedNodes": {}, "FailedAndUnresolvableNodes": {}, "Error": "", **failures}
     if offer.whole is None:
         return reply | {"NodeNames": passed}

@@ -3,24 +3,24 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from policy.devices.search import Given
-from policy.devices.stock import Item
-from policy.model import entries, quantity, slices
+from policy.devices.allocator import AllocatedDevice
+from policy.devices.pools import DeviceInfo
+from policy.model import claim_statuses, quantity, slices
+from policy.model.claim_statuses import ClaimStatus
 from policy.model.claims import Claim, ClaimKey
-from policy.model.entries import Entry
+from policy.model.pod_resources import Container, PodResources
 from policy.model.pods import Pod
 from policy.model.quantity import NANO, Amounts
-from policy.model.shapes import Container, Shape
+from policy.model.resource_mappings import ResourceMapping
 from policy.model.slices import DeviceId
-from policy.model.worth import Rate
 
-Find = Callable[[DeviceId], Item]
+Find = Callable[[DeviceId], DeviceInfo]
 
 
 class Charge(NamedTuple):
     """One claim, before any of it is offset."""
 
-    entry: Entry
+    entry: ClaimStatus
     users: tuple[Container, ...]
     mirrored: Amounts
     """The part of the entry's mapping that its containers' requests may already cover."""
@@ -33,7 +33,7 @@ def aliases_of(pod: Pod, name: str) -> tuple[str, ...]:
     return tuple([ref.alias for ref in pod.claims if ref.name == name])
 
 
-def charge(shape: Shape, name: str, aliases: tuple[str, ...], devices: Iterable[Given]) -> Charge:
+def charge(shape: PodResources, name: str, aliases: tuple[str, ...], devices: Iterable[AllocatedDevice]) -> Charge:
     exact: Amounts = {}  # Products of two nano amounts, so that the claim is rounded only once.
     mirrored: Amounts = {}
     per_pod: Amounts = {}
@@ -60,11 +60,11 @@ def charge(shape: Shape, name: str, aliases: tuple[str, ...], devices: Iterable[
     if missing and priced:
         flaw = f"device {missing} is in no ResourceSlice"
     users = tuple([c for c in shape.containers if c.claims and not set(aliases).isdisjoint(c.claims)])
-    entry = Entry(name, tuple([c.name for c in users]), _to_nano(exact), per_pod, per_container)
+    entry = ClaimStatus(name, tuple([c.name for c in users]), _to_nano(exact), per_pod, per_container)
     return Charge(entry, users, _to_nano(mirrored), mapped, flaw)
 
 
-def _units(rate: Rate, consumed: Amounts | None, item: Item) -> int:
+def _units(rate: ResourceMapping, consumed: Amounts | None, item: DeviceInfo) -> int:
     if not rate.capacity_key:
         return NANO
     if consumed is None:  # A new pod is refused for this. One bound regardless holds the whole device.
@@ -82,7 +82,7 @@ def _to_nano(products: Amounts) -> Amounts:
     return {name: -(-product // NANO) for name, product in products.items()}
 
 
-def settle(charges: Iterable[Charge]) -> tuple[Entry, ...]:
+def settle(charges: Iterable[Charge]) -> tuple[ClaimStatus, ...]:
     """Offsets mirrored claims, each request once and in claim-name order, and drops empty entries."""
     offset: dict[tuple[str, str], int] = {}
     settled = []
@@ -101,25 +101,25 @@ def settle(charges: Iterable[Charge]) -> tuple[Entry, ...]:
     return tuple(settled)
 
 
-def of_bound_pod(pod: Pod, claims: Mapping[ClaimKey, Claim], find: Find) -> tuple[Entry, ...]:
+def of_bound_pod(pod: Pod, claims: Mapping[ClaimKey, Claim], find: Find) -> tuple[ClaimStatus, ...]:
     """Each claim from the status field, else its allocation, else (a device has gone) the annotation."""
     charges, incomplete = [], []
     for key in pod.claim_keys():
         claim = claims.get(key)
         if claim and claim.picks:
-            devices = [Given(pick, find(pick.device)) for pick in claim.picks if not pick.admin]
+            devices = [AllocatedDevice(pick, find(pick.device)) for pick in claim.picks if not pick.admin]
             charges.append(charge(pod.shape, key[1], aliases_of(pod, key[1]), devices))
             if not all(given.item.listed for given in devices):
                 incomplete.append(key[1])
     found = {entry.claim: entry for entry in settle(charges)}
-    for noted in entries.parse_annotation(pod.annotation) if incomplete and pod.annotation else ():
+    for noted in claim_statuses.parse_annotation(pod.annotation) if incomplete and pod.annotation else ():
         if noted.claim in incomplete:
             found[noted.claim] = _at_least(noted, found.get(noted.claim, noted))
     found |= {entry.claim: entry for entry in pod.recorded}
     return tuple([found[name] for name in sorted(found)])
 
 
-def _at_least(noted: Entry, known: Entry) -> Entry:
+def _at_least(noted: ClaimStatus, known: ClaimStatus) -> ClaimStatus:
     """The annotation may add to what the remaining devices prove, but never take from it."""
     return known._replace(
         mapping=quantity.largest((noted.mapping, known.mapping)),

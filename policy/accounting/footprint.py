@@ -3,18 +3,18 @@
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-from policy.model import quantity, shapes
-from policy.model.entries import Entry
+from policy.model import pod_resources, quantity
+from policy.model.claim_statuses import ClaimStatus
+from policy.model.pod_resources import Container, PodResources, StatusResources
 from policy.model.quantity import MILLI, NANO, Amounts
-from policy.model.shapes import Container, Granted, Shape
 
 LATEST_MINOR = 37
 
 
 def total(
-    shape: Shape,
-    entries: Sequence[Entry] = (),
-    granted: Granted | None = None,
+    shape: PodResources,
+    entries: Sequence[ClaimStatus] = (),
+    granted: StatusResources | None = None,
     recorded: Collection[str] = (),
     minor: int = LATEST_MINOR,
 ) -> Amounts:
@@ -31,8 +31,8 @@ def total(
 
 @lru_cache(16384)
 def _total(
-    shape: Shape,
-    granted: Granted | None,
+    shape: PodResources,
+    granted: StatusResources | None,
     seen: tuple[tuple[str, int], ...],
     unseen: tuple[tuple[str, int], ...],
     minor: int,
@@ -40,7 +40,7 @@ def _total(
     if not granted:
         amounts = quantity.total((_requested(shape), dict(seen)))
     elif minor < LATEST_MINOR:
-        amounts = quantity.total((shapes.peak(shape.containers, lambda c: _most(c, granted)), dict(seen)))
+        amounts = quantity.total((pod_resources.peak(shape.containers, lambda c: _most(c, granted)), dict(seen)))
     else:
         amounts = _while_resizing(shape, granted, dict(seen))
     quantity.add(amounts, dict(unseen))
@@ -53,11 +53,11 @@ def _total(
     return {n: quantity.round_up(a, MILLI if n == "cpu" else NANO) for n, a in amounts.items() if a}
 
 
-def _requested(shape: Shape) -> Amounts:
-    return shapes.peak(shape.containers, lambda container: container.requests)
+def _requested(shape: PodResources) -> Amounts:
+    return pod_resources.peak(shape.containers, lambda container: container.requests)
 
 
-def _most(container: Container, granted: Granted) -> Amounts:
+def _most(container: Container, granted: StatusResources) -> Amounts:
     """Through 1.36 each container counts at the largest of its sizes."""
     held = [sizes[container.name] for sizes in (granted.allocated, granted.actuated) if container.name in sizes]
     if container.role == "init" or not held:
@@ -65,7 +65,7 @@ def _most(container: Container, granted: Granted) -> Amounts:
     return quantity.largest(held if granted.infeasible else (container.requests, *held))
 
 
-def _while_resizing(shape: Shape, granted: Granted, claimed: Amounts) -> Amounts:
+def _while_resizing(shape: PodResources, granted: StatusResources, claimed: Amounts) -> Amounts:
     """From 1.37 the pod counts at the largest of its desired, allocated and actuated totals."""
     totals = [] if granted.infeasible else [quantity.total((_requested(shape), claimed))]
     if granted.pod_allocated and granted.pod_actuated:
@@ -74,17 +74,17 @@ def _while_resizing(shape: Shape, granted: Granted, claimed: Amounts) -> Amounts
     def allocated(container: Container) -> Amounts:
         return granted.allocated.get(container.name) or ({} if granted.infeasible else container.requests)
 
-    totals.append(quantity.total((shapes.peak(shape.containers, allocated), claimed)))
-    totals.append(shapes.peak(shape.containers, lambda c: granted.actuated.get(c.name) or allocated(c)))
+    totals.append(quantity.total((pod_resources.peak(shape.containers, allocated), claimed)))
+    totals.append(pod_resources.peak(shape.containers, lambda c: granted.actuated.get(c.name) or allocated(c)))
     return quantity.largest(totals)
 
 
-def pod_level_excess(shape: Shape, entries: Sequence[Entry]) -> str:
+def pod_level_excess(shape: PodResources, entries: Sequence[ClaimStatus]) -> str:
     """How the containers and claims together pass what the pod as a whole declares, if they do."""
     if not entries or not (shape.pod_requests or shape.pod_limits):
         return ""
     claimed = quantity.total(entry.total() for entry in entries)
-    limits = quantity.total((shapes.peak(shape.containers, lambda c: c.limits), claimed))
+    limits = quantity.total((pod_resources.peak(shape.containers, lambda c: c.limits), claimed))
     checks = [
         ("containers and claims request", quantity.total((_requested(shape), claimed)), "request"),
         ("containers and claims may use", {n: a for n, a in limits.items() if _is_hugepages(n)}, "limit"),

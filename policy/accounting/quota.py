@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from policy.model import quantity
-from policy.model.claims import ClaimKey, Pick
+from policy.model.claims import ClaimKey, DeviceResult
 from policy.model.limits import Quota
 from policy.model.pods import Pod
 from policy.model.quantity import NANO, Amounts
@@ -14,7 +14,7 @@ DeviceCounts = tuple[tuple[ClaimKey, Amounts], ...]
 """For each claim, its devices by the name that their class is mapped to."""
 
 
-class Allowance(NamedTuple):
+class QuotaLine(NamedTuple):
     """One line of one quota."""
 
     quota: str
@@ -59,7 +59,7 @@ def covers(quota: Quota, pod: Pod) -> bool:
     )
 
 
-def count_devices(spec: ClaimSpec, picks: Iterable[Pick], class_names: Mapping[str, str]) -> Amounts:
+def count_devices(spec: ClaimSpec, picks: Iterable[DeviceResult], class_names: Mapping[str, str]) -> Amounts:
     counts: Amounts = {}
     for pick in picks if class_names else ():
         request = spec.request(pick.request)
@@ -70,13 +70,13 @@ def count_devices(spec: ClaimSpec, picks: Iterable[Pick], class_names: Mapping[s
 
 def allowances(
     quota: Quota, used: Amounts, devices: Amounts, paid: Collection[ClaimKey], device_names: Collection[str]
-) -> list[Allowance]:
+) -> list[QuotaLine]:
     """The lines of a quota that we enforce."""
     lines = []
     for key, hard in quota.hard.items():
         resource = key.removeprefix("requests.")
         if quantity.is_compute(resource):
-            lines.append(Allowance(quota.name, key, resource, False, hard, used.get(resource, 0), paid))
+            lines.append(QuotaLine(quota.name, key, resource, False, hard, used.get(resource, 0), paid))
         elif resource != key and resource in device_names:
-            lines.append(Allowance(quota.name, key, resource, True, hard, devices.get(resource, 0), paid))
+            lines.append(QuotaLine(quota.name, key, resource, True, hard, devices.get(resource, 0), paid))
     return lines

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic.alias_generators import to_camel
 
 from policy.devices import selectors
-from policy.model import fields, quantity, worth
+from policy.model import fields, quantity, resource_mappings
 
 _DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h)"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
@@ -44,7 +44,7 @@ def _worth(resources: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
                 raise ValueError(f"{resource}.{part}: unknown key")
             if unknown := fields.section(parts, part).keys() - _WORTH_KEYS[part]:
                 raise ValueError(f"{resource}.{part}.{min(unknown)}: unknown key")
-    worth.parse_worth(resources)
+    resource_mappings.parse_worth(resources)
     return resources
 
 

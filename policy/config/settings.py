@@ -9,10 +9,10 @@ import pydantic
 
 from policy.config import schema
 from policy.devices.rules import Rule
-from policy.model import documents, worth
+from policy.model import documents, resource_mappings
 from policy.model.fields import Malformed
 from policy.model.quantity import Amounts
-from policy.placement.room import Scoring
+from policy.placement.node_info import Scoring
 
 MAX_BYTES = 2**20
 """What a ConfigMap holds."""
@@ -81,7 +81,7 @@ def _rule(driver: schema.Driver) -> Rule:
         driver.name,
         driver.selector,
         driver.unlisted_name_prefix,
-        None if mapped is None else worth.parse_worth(mapped),
+        None if mapped is None else resource_mappings.parse_worth(mapped),
         None if driver.accounting is None else driver.accounting == "mirrored",
         None if conditions is None else tuple((c.type, c.status) for c in conditions),
         driver.unhealthy_selector,

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, permutations
 from typing import NamedTuple
 
-from policy.devices import capacity, health, search
-from policy.devices.search import Given, Scene, Search, Solution, TooHard
-from policy.devices.stock import Expired, Item, Shelf
+from policy.devices import allocator, capacity, health
+from policy.devices.allocator import AllocatedDevice, Allocator, NodeDevices, SearchLimitExceeded, Solution
+from policy.devices.pools import DeviceInfo, Expired, SliceInfo
 from policy.model.classes import DeviceClass
 from policy.model.requests import ClaimSpec, Request
 
@@ -33,7 +33,7 @@ class Forecaster(NamedTuple):
     minor: int
     expired: Expired
 
-    def stand_ins(self, shelves: Sequence[Shelf]) -> Solution | None:
+    def stand_ins(self, shelves: Sequence[SliceInfo]) -> Solution | None:
         """Devices that cost what the real pick will, when no search could change the verdict.
 
         That is so when each request's candidates are all usable and alike. The answer does not depend
@@ -41,18 +41,18 @@ class Forecaster(NamedTuple):
         """
         solution = []
         for claim in self.claims:
-            given: list[Given] = []
+            given: list[AllocatedDevice] = []
             for options in claim.requests:
                 if not claim.understood or len(options) != 1 or options[0].amount is None:
                     return None
                 sample = self._sample(options[0], shelves)
-                if not sample or len(given) + options[0].amount > search.MAX_DEVICES_PER_CLAIM:
+                if not sample or len(given) + options[0].amount > allocator.MAX_DEVICES_PER_CLAIM:
                     return None
                 given += [sample] * options[0].amount
             solution.append(tuple(given))
         return tuple(solution)
 
-    def _sample(self, request: Request, shelves: Sequence[Shelf]) -> Given | None:
+    def _sample(self, request: Request, shelves: Sequence[SliceInfo]) -> AllocatedDevice | None:
         sample = None
         for shelf in shelves:
             for item in self._selected(request, shelf):
@@ -61,7 +61,7 @@ class Forecaster(NamedTuple):
                     continue
                 if not shelf.pool.plain or item.health.state == health.UNHEALTHY:
                     return None
-                sample = sample or search.give(request, shelf.pool, item, consumed)
+                sample = sample or allocator.give(request, shelf.pool, item, consumed)
                 like = sample.item
                 if (item.terms, item.health.state, consumed or None) != (
                     like.terms,
@@ -71,7 +71,7 @@ class Forecaster(NamedTuple):
                     return None
         return sample
 
-    def search(self, scene: Scene) -> Forecast:
+    def search(self, scene: NodeDevices) -> Forecast:
         if not all(claim.understood for claim in self.claims):
             return Forecast((), BOUND, open=True)
         forecast = self._search_in_order(scene)
@@ -90,32 +90,32 @@ class Forecaster(NamedTuple):
         doubt = forecast.doubt or (ORDER if len(distinct) > 1 else "")
         return Forecast(tuple(distinct.values()), doubt, any(outcome.open for outcome in outcomes))
 
-    def obstacle(self, scene: Scene) -> Solution | None:
+    def obstacle(self, scene: NodeDevices) -> Solution | None:
         """What the claims would get but for taints and quarantines."""
         forecast = self._search_in_order(scene._replace(lenient=True))
         return forecast.solutions[0] if forecast.solutions else None
 
-    def _search_in_order(self, scene: Scene) -> Forecast:
+    def _search_in_order(self, scene: NodeDevices) -> Forecast:
         """A solution that rests on a doubtful selector may not be one, so the search goes on past it."""
         found: list[Solution] = []
         try:
-            for solution, doubtful in Search(self.claims, self.classes, scene, self.expired).solutions():
+            for solution, doubtful in Allocator(self.claims, self.classes, scene, self.expired).solutions():
                 found.append(solution)
                 if not doubtful:
                     return Forecast(tuple(found), SELECTOR if len(found) > 1 else "")
                 if len(found) == MAX_SOLUTIONS:
                     return Forecast(tuple(found), SELECTOR, open=True)
-        except TooHard:
+        except SearchLimitExceeded:
             return Forecast(tuple(found), BOUND, open=True)
         return Forecast(tuple(found), SELECTOR if found else "")
 
-    def _serves(self, shelf: Shelf) -> bool:
+    def _serves(self, shelf: SliceInfo) -> bool:
         return any(self._selected(request, shelf) for request in self._requests())
 
     def _requests(self) -> Iterator[Request]:
         return (request for claim in self.claims for options in claim.requests for request in options)
 
-    def _selected(self, request: Request, shelf: Shelf) -> tuple[Item, ...]:
+    def _selected(self, request: Request, shelf: SliceInfo) -> tuple[DeviceInfo, ...]:
         device_class = self.classes.get(request.device_class)
         if not device_class:
             return ()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from policy.devices import selectors
-from policy.devices.rules import Terms
+from policy.devices.rules import DeviceConfig
 from policy.model.claims import Claim, Condition
 from policy.model.classes import DeviceClass, TaintRule
 from policy.model.matching import Taint
@@ -36,7 +36,7 @@ def verdict(findings: Iterable[Finding]) -> Finding:
     )
 
 
-def from_taints(taints: Iterable[Taint], terms: Terms) -> list[Finding]:
+def from_taints(taints: Iterable[Taint], terms: DeviceConfig) -> list[Finding]:
     meanings = dict(terms.taint_health)
     return [
         Finding(UNHEALTHY if taint.blocks else meanings.get(taint.key, UNKNOWN), TAINT, f"tainted {taint}")
@@ -44,7 +44,7 @@ def from_taints(taints: Iterable[Taint], terms: Terms) -> list[Finding]:
     ]
 
 
-def from_selector(device: Device, terms: Terms) -> list[Finding]:
+def from_selector(device: Device, terms: DeviceConfig) -> list[Finding]:
     if not terms.unhealthy_selector:
         return []
     broken = selectors.match_all([terms.unhealthy_selector], device)
@@ -55,7 +55,7 @@ def from_selector(device: Device, terms: Terms) -> list[Finding]:
     return [Finding(HEALTHY, SELECTOR)]
 
 
-def from_conditions(conditions: Iterable[Condition], terms: Terms) -> list[Finding]:
+def from_conditions(conditions: Iterable[Condition], terms: DeviceConfig) -> list[Finding]:
     """A missing condition says nothing; one with the opposite status says Healthy."""
     findings = []
     for kind, status, message in conditions:

@@ -4,7 +4,7 @@ import math
 
 from policy.devices import health
 from policy.devices.health import Finding
-from policy.devices.stock import Item
+from policy.devices.pools import DeviceInfo
 from policy.model.quarantines import Record
 from policy.model.slices import DeviceId
 
@@ -12,12 +12,12 @@ _REPORTERS = (health.POD, health.CONDITION, health.SELECTOR)
 _MAX_MESSAGE = 500
 
 
-def standing_report(item: Item) -> Finding | None:
+def standing_report(item: DeviceInfo) -> Finding | None:
     found = health.verdict(f for f in item.findings if f.source in _REPORTERS)
     return found if found.state == health.UNHEALTHY else None
 
 
-def review(record: Record | None, device: DeviceId, item: Item) -> Record | None:
+def review(record: Record | None, device: DeviceId, item: DeviceInfo) -> Record | None:
     """What the device's quarantine should say, or None if it should have none.
 
     A taint keeps the allocator away by itself, and goes when the device recovers, so starts nothing.
@@ -37,7 +37,7 @@ def review(record: Record | None, device: DeviceId, item: Item) -> Record | None
     return None if recovered else active
 
 
-def count_down(record: Record | None, item: Item, now: float, seconds: float) -> Record | None:
+def count_down(record: Record | None, item: DeviceInfo, now: float, seconds: float) -> Record | None:
     """Once no report stands, a quarantine lasts `seconds` more."""
     if not record or standing_report(item):
         return record

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 from policy.devices import selectors
+from policy.model.resource_mappings import ResourceMappings
 from policy.model.slices import Device, DeviceId
-from policy.model.worth import Worth
 
 T = TypeVar("T")
 
@@ -16,17 +16,17 @@ class Rule(NamedTuple):
     driver: str
     selector: str | None = None
     unlisted_prefix: str | None = None
-    worth: Worth | None = None
+    worth: ResourceMappings | None = None
     mirrored: bool | None = None
     unhealthy_conditions: tuple[tuple[str, str], ...] | None = None
     unhealthy_selector: str | None = None
     taint_health: tuple[tuple[str, str], ...] | None = None
 
 
-class Terms(NamedTuple):
+class DeviceConfig(NamedTuple):
     """Everything that is settled about a device before anyone claims it."""
 
-    worth: Worth | None
+    worth: ResourceMappings | None
     """None when nothing says, which differs from a rule saying that it is worth nothing."""
     mirrored: bool = False
     flaw: str = ""
@@ -35,7 +35,7 @@ class Terms(NamedTuple):
     taint_health: tuple[tuple[str, str], ...] = ()
 
 
-def terms_of(device: Device, rules: Iterable[Rule]) -> Terms:
+def terms_of(device: Device, rules: Iterable[Rule]) -> DeviceConfig:
     """A selector that fails on a device, as when it lacks the attribute, does not select it."""
     terms = _merge(
         [
@@ -49,7 +49,7 @@ def terms_of(device: Device, rules: Iterable[Rule]) -> Terms:
     return terms
 
 
-def terms_of_unlisted(device: DeviceId, rules: Iterable[Rule]) -> Terms:
+def terms_of_unlisted(device: DeviceId, rules: Iterable[Rule]) -> DeviceConfig:
     """A device in no slice has only its name, so a rule that needs more ends the search for its worth."""
     matching = []
     blind = False
@@ -63,8 +63,8 @@ def terms_of_unlisted(device: DeviceId, rules: Iterable[Rule]) -> Terms:
     return _merge(matching)
 
 
-def _merge(rules: list[Rule]) -> Terms:
-    return Terms(
+def _merge(rules: list[Rule]) -> DeviceConfig:
+    return DeviceConfig(
         _first(rule.worth for rule in rules),
         _first(rule.mirrored for rule in rules) or False,
         "",

@@ -25,7 +25,7 @@ ClaimKey = tuple[str, str]
 """Namespace and name."""
 
 
-class Pick(NamedTuple):
+class DeviceResult(NamedTuple):
     """One device given, or foreseen, for one request."""
 
     request: str
@@ -60,7 +60,7 @@ class Claim:
     uid: str = ""
     version: int = 0
     owner: str = ""
-    picks: tuple[Pick, ...] | None = None
+    picks: tuple[DeviceResult, ...] | None = None
     """None until allocated."""
     reach: NodeSelector | None = None
     consumers: tuple[Consumer, ...] = ()
@@ -94,12 +94,12 @@ def parse_claim(raw: Json) -> Claim:
     return claim
 
 
-def _pick(raw: Json, spec: ClaimSpec) -> Pick:
+def _pick(raw: Json, spec: ClaimSpec) -> DeviceResult:
     name = intern(fields.text(raw, "request"))
     # Early 1.34 allocators leave the result's tolerations empty.
     request = spec.request(name)
     consumed = fields.section(raw, "consumedCapacity")
-    return Pick(
+    return DeviceResult(
         name,
         slices.parse_device_id(raw),
         _parse_consumed({"consumedCapacity": consumed}) if consumed else None,

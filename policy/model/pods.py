@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from sys import intern
 from typing import NamedTuple
 
-from policy.model import entries, fields, pending, shapes
+from policy.model import claim_statuses, fields, pending, pod_resources
+from policy.model.claim_statuses import ClaimStatus
 from policy.model.claims import Claim, ClaimKey, Consumer
-from policy.model.entries import Entry
 from policy.model.fields import Json
 from policy.model.pending import Pending
-from policy.model.shapes import Granted, Shape
+from policy.model.pod_resources import PodResources, StatusResources
 
 EXTENDED = ""
 """The alias of the claim that the scheduler makes for extended resources: no container can name it."""
@@ -31,7 +31,7 @@ class HealthReport(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Traits:
+class PodAttributes:
     """What preemption, quota and the reserve ask about a pod. Replicas share them."""
 
     labels: dict[str, str]
@@ -55,13 +55,13 @@ class Pod:
     phase: str
     terminating: bool
     created: str
-    shape: Shape
-    traits: Traits
+    shape: PodResources
+    traits: PodAttributes
     ready: bool = False
-    granted: Granted | None = None
+    granted: StatusResources | None = None
     pending: Pending | None = None
     claims: tuple[ClaimRef, ...] = ()
-    recorded: tuple[Entry, ...] = ()
+    recorded: tuple[ClaimStatus, ...] = ()
     annotation: str | None = None
     reports: tuple[HealthReport, ...] = ()
 
@@ -103,7 +103,7 @@ def parse_pod(raw: Json) -> Pod:
         intern(fields.text(status, "phase") or "Pending"),
         metadata.get("deletionTimestamp") is not None,
         intern(fields.text(metadata, "creationTimestamp")),
-        shapes.parse_shape(spec),
+        pod_resources.parse_shape(spec),
         _traits(metadata, spec, annotations),
     )
     containers = fields.sections(status, "containerStatuses")
@@ -113,10 +113,10 @@ def parse_pod(raw: Json) -> Pod:
         pod.pending = pending.parse_pending(spec, status)
     if "resourceClaims" in spec or "extendedResourceClaimStatus" in status:
         pod.claims = _claim_refs(spec, status)
-        pod.recorded = entries.parse_entries(status)
+        pod.recorded = claim_statuses.parse_entries(status)
         pod.reports = _health_reports(containers)
-        if entries.ANNOTATION in annotations:
-            pod.annotation = fields.text(annotations, entries.ANNOTATION)
+        if claim_statuses.ANNOTATION in annotations:
+            pod.annotation = fields.text(annotations, claim_statuses.ANNOTATION)
     return pod
 
 
@@ -129,10 +129,10 @@ def _read_progress(pod: Pod, status: Json, containers: list[Json]) -> None:
         elif kind == "PodResizePending":
             infeasible = condition.get("reason") == "Infeasible"
     containers = containers + fields.sections(status, "initContainerStatuses")
-    pod.granted = shapes.parse_granted(status, containers, infeasible)
+    pod.granted = pod_resources.parse_granted(status, containers, infeasible)
 
 
-def _traits(metadata: Json, spec: Json, annotations: Json) -> Traits:
+def _traits(metadata: Json, spec: Json, annotations: Json) -> PodAttributes:
     owners = fields.sections(metadata, "ownerReferences")
     return _parse_traits(
         {
@@ -150,8 +150,8 @@ def _traits(metadata: Json, spec: Json, annotations: Json) -> Traits:
 
 
 @fields.shared(8192)
-def _parse_traits(raw: Json) -> Traits:
-    return Traits(
+def _parse_traits(raw: Json) -> PodAttributes:
+    return PodAttributes(
         fields.labels(fields.section(raw, "labels")),
         intern(fields.text(raw, "schedulerName") or "default-scheduler"),
         fields.integer(raw, "priority"),

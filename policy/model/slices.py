@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from sys import intern
 from typing import NamedTuple
 
-from policy.model import fields, matching, quantity, worth
+from policy.model import fields, matching, quantity, resource_mappings
 from policy.model.fields import Json, Malformed
 from policy.model.matching import NodeSelector, Taint
 from policy.model.quantity import Amounts
-from policy.model.worth import Worth
+from policy.model.resource_mappings import ResourceMappings
 
 
 class PoolId(NamedTuple):
@@ -61,7 +61,7 @@ class Device:
     shareable: bool = False
     counters: tuple[tuple[str, Amounts], ...] = ()
     taints: tuple[Taint, ...] = ()
-    worth: Worth = ()
+    worth: ResourceMappings = ()
     flaw: str = ""
     """Why the published mapping is unusable."""
     reach: NodeSelector | None = None
@@ -122,7 +122,7 @@ def _device(driver: str, raw: Json) -> Device:
     elif selector := fields.section(raw, "nodeSelector"):
         device.reach = matching.parse_node_selector(selector)
     try:
-        device.worth = worth.parse_published(raw)
+        device.worth = resource_mappings.parse_published(raw)
     except Malformed as error:
         device.flaw = str(error)
     return device

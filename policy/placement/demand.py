@@ -7,11 +7,11 @@ from policy.accounting import charges, footprint
 from policy.model import classes
 from policy.model.claims import Claim
 from policy.model.classes import DeviceClass
+from policy.model.pod_resources import PodResources
 from policy.model.pods import EXTENDED, Pod
 from policy.model.quantity import NANO
 from policy.model.requests import Request
-from policy.model.shapes import Shape
-from policy.placement.scouting import Wishes
+from policy.placement.forecast_cache import NewClaims
 
 
 class ClaimUse(NamedTuple):
@@ -22,13 +22,13 @@ class ClaimUse(NamedTuple):
 
 
 class Demand(NamedTuple):
-    shape: Shape
+    shape: PodResources
     claims: tuple[ClaimUse, ...]
     backed: tuple[Request, ...]
 
-    def wishes(self) -> Wishes:
+    def wishes(self) -> NewClaims:
         specs = tuple([use.claim.spec for use in self.claims if use.claim.picks is None])
-        return Wishes(specs, self.backed, any(EXTENDED in use.aliases for use in self.claims))
+        return NewClaims(specs, self.backed, any(EXTENDED in use.aliases for use in self.claims))
 
     def likeness(self) -> Hashable | None:
         """Equal for pods that cost the same on every node. None if an allocation sets this one apart."""

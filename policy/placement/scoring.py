@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from policy.placement.room import TOP_SCORE, Room, Scale, Scoring
-from policy.placement.verdict import Bill, Verdict
+from policy.placement.node_info import TOP_SCORE, NodeInfo, Scale, Scoring
+from policy.placement.verdict import PodCost, Verdict
 
 _MAX_SIZES = 512
 _ROUNDING = 1e-9
 """Keeps a score of exactly 5 from being floored to 4."""
 
 
-def scores(rooms: Sequence[Room], verdicts: Sequence[Verdict], scoring: Scoring) -> list[int]:
+def scores(rooms: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring) -> list[int]:
     """From 0 to 10, and 0 for a node that does not fit.
 
     Where only some nodes offer Healthy devices, those gain a point and the others lose one.
@@ -30,7 +30,7 @@ def scores(rooms: Sequence[Room], verdicts: Sequence[Verdict], scoring: Scoring)
     ]
 
 
-def _cost(bill: Bill, scale: Scale) -> float:
+def _cost(bill: PodCost, scale: Scale) -> float:
     cost = sum([bill.total.get(resource, 0) * points for resource, points in scale.points])
     if len(bill.points) < _MAX_SIZES:
         bill.points[scale] = cost

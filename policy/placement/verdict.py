@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from policy.accounting.quota import Allowance, DeviceCounts
-from policy.devices.search import Given
+from policy.accounting.quota import DeviceCounts, QuotaLine
+from policy.devices.allocator import AllocatedDevice
 from policy.model import quantity
-from policy.model.entries import Entry
+from policy.model.claim_statuses import ClaimStatus
 from policy.model.quantity import NANO, Amounts
-from policy.placement.room import Room, Scale
+from policy.placement.node_info import NodeInfo, Scale
 
 
 class Reason(StrEnum):
@@ -40,15 +40,15 @@ OUR_SUMMARY = re.compile("|".join((", counting claims", *(f"{reason}: " for reas
 
 
 @dataclass(slots=True, eq=False)
-class Bill:
+class PodCost:
     """What the pod costs if it gets these devices."""
 
     total: Amounts
     requested: Amounts
     needs: tuple[tuple[str, int], ...]
     """What must be free: the total and a pod slot, less the extended resources that DRA serves."""
-    entries: tuple[Entry, ...] = ()
-    given: tuple[Given, ...] = ()
+    entries: tuple[ClaimStatus, ...] = ()
+    given: tuple[AllocatedDevice, ...] = ()
     devices: DeviceCounts = ()
     healthy: bool = False
     doubt: str = ""
@@ -57,7 +57,7 @@ class Bill:
 
 @dataclass(slots=True, eq=False)
 class Verdict:
-    bill: Bill
+    bill: PodCost
     reason: Reason | None = None
     summary: str = ""
     """The same on every node and call."""
@@ -76,7 +76,7 @@ class Verdict:
             self._shortages[key] = Verdict(self.bill, Reason.INSUFFICIENT, summary, "", resource, resolvable)
         return self._shortages[key]
 
-    def over(self, line: Allowance) -> "Verdict":
+    def over(self, line: QuotaLine) -> "Verdict":
         need = line.need(self.bill.total, self.bill.devices)
         needed, used, hard = (quantity.spell(line.resource, amount) for amount in (need, line.used, line.hard))
         subject = f"{line.key} of quota {line.quota}"
@@ -84,7 +84,7 @@ class Verdict:
         detail = f"{subject}: needs {needed}, {used} of {hard} used"
         return Verdict(self.bill, Reason.QUOTA_EXCEEDED, summary, detail, line.resource)
 
-    def describe(self, room: Room) -> str:
+    def describe(self, room: NodeInfo) -> str:
         """The cause, with its amounts and names."""
         if self.reason is not Reason.INSUFFICIENT:
             return f"{self.reason}: {self.detail}" if self.reason else ""
@@ -98,9 +98,9 @@ class Verdict:
         return f"Insufficient {name}: needs {need}{split}, {free} free{reserve}"
 
 
-Quote = tuple[Verdict, ...]
+Outcomes = tuple[Verdict, ...]
 """A verdict for each pick that the allocator may make, before room and quota are considered."""
 
 
-def refuse(bill: Bill, reason: Reason, detail: str) -> Verdict:
+def refuse(bill: PodCost, reason: Reason, detail: str) -> Verdict:
     return Verdict(bill, reason, f"{reason}: {_SUMMARIES[reason]}", detail)

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from policy.devices.stock import Expired
+from policy.devices.pools import Expired
 from policy.model import matching, quantity
 from policy.model.limits import Budget
 from policy.model.pods import Pod
 from policy.model.quantity import Amounts
-from policy.placement.judge import Judge, never
-from policy.placement.room import Holding, Room
-from policy.placement.verdict import Bill, Verdict
+from policy.placement.evaluator import Evaluator, never
+from policy.placement.node_info import NodeInfo, PodInfo
+from policy.placement.verdict import PodCost, Verdict
 
 _MAX_ROUNDS = 3
 _PRIORITY_OFFSET = 2**31
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     victims: tuple[Pod, ...]
     leaving: tuple[Pod, ...]
     """Pods that are on their way out already."""
-    bill: Bill
+    bill: PodCost
 
     def rank(self) -> tuple[int, int, int]:
         """The scheduler's order: the lowest top priority, then the lowest sum, then the fewest."""
@@ -35,13 +35,13 @@ class Plan(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Planner:
     pod: Pod
-    judge: Judge
+    judge: Evaluator
     budgets: Collection[Budget]
     doomed: Collection[str] = ()
     """UIDs of pods that have been, or are about to be, evicted, although the cache may not show it."""
     may_evict: bool = True
 
-    def plan(self, room: Room, expired: Expired = never) -> Plan | None:
+    def plan(self, room: NodeInfo, expired: Expired = never) -> Plan | None:
         """None unless the pod will fit afterwards and the budgets allow every eviction."""
         leaving = self.leaving(room)
         base = room.vacated(leaving)
@@ -66,7 +66,7 @@ class Planner:
                 return Plan(room.node.name, tuple(victim.pod for victim in victims), going, verdict.bill)
         return None
 
-    def leaving(self, room: Room) -> list[Holding]:
+    def leaving(self, room: NodeInfo) -> list[PodInfo]:
         """Those on their way out whose room this pod may count on."""
         return [
             holding
@@ -75,7 +75,7 @@ class Planner:
             or (holding.pod.terminating and holding.pod.traits.priority < self.pod.traits.priority)
         ]
 
-    def _evictable(self, holding: Holding, room: Room) -> bool:
+    def _evictable(self, holding: PodInfo, room: NodeInfo) -> bool:
         """Another scheduler would put its pod straight back, and a mirror pod cannot be evicted."""
         traits = holding.pod.traits
         companions = self.pod.pending.constraints.companions if self.pod.pending else ()
@@ -90,12 +90,12 @@ class Planner:
             and not any(matching.selects(selector, traits.labels) for selector in companions)
         )
 
-    def _choose(self, candidates: list[Holding], shortfall: Amounts) -> list[Holding] | None:
+    def _choose(self, candidates: list[PodInfo], shortfall: Amounts) -> list[PodInfo] | None:
         short = {name: amount for name, amount in shortfall.items() if amount > 0}
         if not all(map(quantity.is_compute, short)):
             return None
 
-        def size(holding: Holding) -> float:
+        def size(holding: PodInfo) -> float:
             return sum(min(holding.total.get(name, 0) / amount, 1) for name, amount in short.items())
 
         # Spared first: the higher priority, then the smaller (so that fewer go), then the older.
@@ -105,7 +105,7 @@ class Planner:
             return _spare_most(self._within_budgets(ranked[::-1])[::-1], short)
         return victims
 
-    def _within_budgets(self, holdings: Iterable[Holding]) -> list[Holding]:
+    def _within_budgets(self, holdings: Iterable[PodInfo]) -> list[PodInfo]:
         """Those that the Eviction API would let go, if asked in this order."""
         spent: Counter[Budget] = Counter()
         allowed = []
@@ -134,7 +134,7 @@ def _guards(budget: Budget, pod: Pod) -> bool:
     )
 
 
-def _spare_most(ranked: list[Holding], short: Amounts) -> list[Holding] | None:
+def _spare_most(ranked: list[PodInfo], short: Amounts) -> list[PodInfo] | None:
     """Takes them all, then puts back, in order, each one that can stay."""
     slack = {name: sum(h.total.get(name, 0) for h in ranked) - amount for name, amount in short.items()}
     if min(slack.values(), default=0) < 0:

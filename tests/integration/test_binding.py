@@ -7,7 +7,7 @@ import pytest
 
 from extender.sandbox import objects
 from extender.sandbox.client import results, until
-from policy.model import entries, kinds
+from policy.model import claim_statuses, kinds
 from tests.support import proxy as faults
 from tests.support.shapes import keep_shape
 
@@ -94,7 +94,7 @@ async def test_a_definite_failure_at_any_call_leaves_nothing_behind(world):
             assert await world.metric("reservations") == 0
             seen = await world.pod("p")
             proxy.rewrite_object(seen)
-            assert (seen["spec"].get("nodeName"), seen["status"].get(entries.FIELD) or []) == (None, [])
+            assert (seen["spec"].get("nodeName"), seen["status"].get(claim_statuses.FIELD) or []) == (None, [])
     assert await world.bind(pod, "n1") == ""
     assert await world.usage() == {"n1": 10}
 

@@ -14,7 +14,7 @@ from extender.sandbox.client import failure, results, until
 from policy.devices.forecast import Forecaster
 from policy.model import kinds
 from policy.model.requests import parse_spec
-from policy.placement.judge import never
+from policy.placement.evaluator import never
 from tests.support.puzzles import DEVICE_CLASS, FEATURES, Puzzle
 from tests.support.world import MINOR
 

@@ -7,7 +7,7 @@ from kubernetes import client
 
 from extender.sandbox import objects
 from extender.sandbox.client import path_of
-from policy.model.entries import ANNOTATION, FIELD
+from policy.model.claim_statuses import ANNOTATION, FIELD
 from tests.support.shapes import STORE, keep_shape
 from tests.support.stage import CPU
 from tests.support.world import MINOR

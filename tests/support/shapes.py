@@ -7,7 +7,7 @@ import json
 
 from aiohttp import web
 
-from policy.model.entries import FIELD
+from policy.model.claim_statuses import FIELD
 
 STORE = "test.example.com/entries"
 KEPT = {"1.36": ("resources",), "1.37": ("mapping", "overhead")}

@@ -4,7 +4,7 @@ import pytest
 from kubernetes.utils import parse_quantity
 
 from extender.sandbox import objects
-from policy.model.entries import ANNOTATION, FIELD
+from policy.model.claim_statuses import ANNOTATION, FIELD
 from tests.support.making import DATA, DRIVER, allocated, running, sample, stocked, worth
 
 CASES = json.loads((DATA / "accounting.json").read_text())

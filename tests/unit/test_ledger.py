@@ -10,7 +10,7 @@ from extender.cache.desk import Desk
 from extender.cli import devices, nodes
 from extender.sandbox import objects
 from policy.config import settings
-from policy.model import entries, kinds
+from policy.model import claim_statuses, kinds
 from policy.placement import scoring
 from tests.support.making import DRIVER, allocated, running, worth
 from tests.support.stage import quota, taint_rule
@@ -63,11 +63,11 @@ def some_pod(chance):
     entry = [{"resourceClaimName": name, "mapping": [{"name": "cpu", "quantity": "5"}]} for name in claims[:1]]
     report = objects.health_status(chance.choice(NAMES), "x=d0", chance.choice(["Healthy", "Unhealthy"]))
     metadata = (
-        {"annotations": {entries.ANNOTATION: json.dumps(entry)}},
+        {"annotations": {claim_statuses.ANNOTATION: json.dumps(entry)}},
         {"ownerReferences": [{"kind": "DaemonSet"}]},
         {},
     )
-    status = chance.choice([{}, {}, report, {"phase": "Succeeded"}, {entries.FIELD: entry}])
+    status = chance.choice([{}, {}, report, {"phase": "Succeeded"}, {claim_statuses.FIELD: entry}])
     node = chance.choice([*NODES, *NODES, None])
     return running(chance.choice("pqrst"), chance.randint(0, 3), node, status, chance.choice(metadata), claims=claims)
 

@@ -5,25 +5,25 @@ from typing import NamedTuple
 
 from policy.accounting import charges, footprint, quota
 from policy.devices import health
-from policy.devices.search import Given
+from policy.devices.allocator import AllocatedDevice
 from policy.model import matching
+from policy.model.pod_resources import PodResources
 from policy.model.quantity import NANO
-from policy.model.shapes import Shape
-from policy.placement import room, verdict
+from policy.placement import node_info, verdict
 from policy.placement.demand import ClaimUse
-from policy.placement.verdict import Bill, Reason, Verdict
+from policy.placement.verdict import PodCost, Reason, Verdict
 
 _UNALLOCATED = ("", "")
 
 
-class Line(NamedTuple):
+class ClaimDevices(NamedTuple):
     use: ClaimUse
-    given: tuple[Given, ...]
+    given: tuple[AllocatedDevice, ...]
 
 
 def price(
-    shape: Shape,
-    lines: Sequence[Line],
+    shape: PodResources,
+    lines: Sequence[ClaimDevices],
     served: Collection[str],
     class_names: Mapping[str, str],
     doubt: str = "",
@@ -39,7 +39,7 @@ def price(
         for use, given in lines
         if (counted := quota.count_devices(use.claim.spec, (device.pick for device in given), class_names))
     ]
-    bill = Bill(
+    bill = PodCost(
         total,
         footprint.total(shape),
         (*((name, total[name]) for name in sorted(total) if name not in served), ("pods", NANO)),
@@ -60,11 +60,11 @@ def price(
     return _inspect_devices(bill)
 
 
-def _inspect_devices(bill: Bill) -> Verdict:
+def _inspect_devices(bill: PodCost) -> Verdict:
     for pick, item in bill.given:
         if item.taints and (taint := matching.untolerated(item.taints, pick.tolerations)):
             return verdict.refuse(bill, Reason.DEVICE_TAINTED, f"device {pick.device} has the taint {taint}")
     for pick, item in bill.given:
         if item.findings and not pick.admin and (fault := item.fault):
             return verdict.refuse(bill, Reason.DEVICE_UNHEALTHY, f"device {pick.device}: {fault.message}")
-    return Verdict(bill, bulk=room.bulk(bill.needs))
+    return Verdict(bill, bulk=node_info.bulk(bill.needs))

@@ -7,7 +7,7 @@ from policy.model.fields import Json, Malformed
 from policy.model.quantity import NANO
 
 
-class Rate(NamedTuple):
+class ResourceMapping(NamedTuple):
     """`multiplier` applies to each consumed unit of `capacity_key` or, without a key, to the device."""
 
     resource: str
@@ -17,10 +17,10 @@ class Rate(NamedTuple):
     per_container: int = 0
 
 
-Worth = tuple[Rate, ...]
+ResourceMappings = tuple[ResourceMapping, ...]
 
 
-def parse_published(device: Json) -> Worth:
+def parse_published(device: Json) -> ResourceMappings:
     """The worth that a slice gives one of its devices."""
     if resources := fields.section(device, "nodeAllocatableResources"):
         return parse_worth(resources)
@@ -28,7 +28,7 @@ def parse_published(device: Json) -> Worth:
     return tuple(_rate_136(name, fields.section(mappings, name)) for name in sorted(mappings))
 
 
-def parse_worth(resources: Json) -> Worth:
+def parse_worth(resources: Json) -> ResourceMappings:
     rates = []
     for name in sorted(resources):
         try:
@@ -38,23 +38,23 @@ def parse_worth(resources: Json) -> Worth:
     return tuple(rates)
 
 
-def describe(worth: Worth) -> dict[str, str]:
+def describe(worth: ResourceMappings) -> dict[str, str]:
     return {rate.resource: _describe_rate(rate) for rate in worth}
 
 
-def _describe_rate(rate: Rate) -> str:
+def _describe_rate(rate: ResourceMapping) -> str:
     unit = f"per {rate.capacity_key or 'device'}"
     parts = ((rate.multiplier, unit), (rate.per_pod, "per pod"), (rate.per_container, "per container"))
     return " + ".join(f"{quantity.spell(rate.resource, amount)} {per}" for amount, per in parts if amount)
 
 
-def _rate_136(resource: str, raw: Json) -> Rate:
+def _rate_136(resource: str, raw: Json) -> ResourceMapping:
     key = fields.text(raw, "capacityKey")
     by_default = key and raw.get("allocationMultiplier") is None
-    return Rate(resource, NANO if by_default else _multiplier(raw, "allocationMultiplier"), key)
+    return ResourceMapping(resource, NANO if by_default else _multiplier(raw, "allocationMultiplier"), key)
 
 
-def _rate_137(resource: str, raw: Json) -> Rate:
+def _rate_137(resource: str, raw: Json) -> ResourceMapping:
     if not quantity.is_compute(resource):
         raise Malformed("only cpu, memory and hugepages-* can be mapped")
     mapping, overhead = fields.section(raw, "mapping"), fields.section(raw, "overhead")
@@ -66,7 +66,7 @@ def _rate_137(resource: str, raw: Json) -> Rate:
     if mapping and {name for name, value in mapping.items() if value is not None} != wanted:
         raise Malformed("mapping: needs deviceMultiplier alone, or capacityKey with capacityMultiplier")
     multiplier = _multiplier(mapping, "capacityMultiplier" if key else "deviceMultiplier") if mapping else 0
-    return Rate(resource, multiplier, key, per_pod or 0, per_container or 0)
+    return ResourceMapping(resource, multiplier, key, per_pod or 0, per_container or 0)
 
 
 def _multiplier(raw: Json, key: str) -> int:

@@ -12,15 +12,15 @@ from policy.model.claims import Claim
 from policy.model.pods import Pod
 from policy.model.slices import DeviceId
 from policy.placement import verdict as verdicts
-from policy.placement.room import Room
-from policy.placement.verdict import Quote, Reason, Verdict
+from policy.placement.node_info import NodeInfo
+from policy.placement.verdict import Outcomes, Reason, Verdict
 
 _RIVAL_SECONDS = 0.3
 
 
 class Decision(NamedTuple):
-    room: Room
-    quote: Quote
+    room: NodeInfo
+    quote: Outcomes
     verdict: Verdict
 
 

@@ -4,23 +4,23 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from policy.accounting.charges import Find
-from policy.devices.search import Given, Solution
-from policy.devices.stock import Expired
+from policy.devices.allocator import AllocatedDevice, Solution
+from policy.devices.pools import Expired
 from policy.model import matching
 from policy.model.claims import Claim
 from policy.model.classes import DeviceClass
 from policy.model.pods import EXTENDED
-from policy.placement import billing, scouting, verdict
-from policy.placement.billing import Line
+from policy.placement import forecast_cache, pricing, verdict
 from policy.placement.demand import ClaimUse, Demand
-from policy.placement.room import Room
-from policy.placement.scouting import Prospect, Scout
-from policy.placement.verdict import Quote, Reason, Verdict
+from policy.placement.forecast_cache import ForecastCache, NodeForecast
+from policy.placement.node_info import NodeInfo
+from policy.placement.pricing import ClaimDevices
+from policy.placement.verdict import Outcomes, Reason, Verdict
 
-_NOTHING_NEW = Prospect((), (), ((),))
+_NOTHING_NEW = NodeForecast((), (), ((),))
 
 
-class World(NamedTuple):
+class PricingInputs(NamedTuple):
     """What does not depend on the node."""
 
     classes: Mapping[str, DeviceClass]
@@ -29,20 +29,20 @@ class World(NamedTuple):
     """Quota's name for each DeviceClass."""
 
 
-class Quoter:
+class CostEstimator:
     """Prices each of a scout's prospects once. Alike pods can share one, where claims' names do not matter."""
 
-    def __init__(self, demand: Demand, world: World, scout: Scout) -> None:
+    def __init__(self, demand: Demand, world: PricingInputs, scout: ForecastCache) -> None:
         self._demand, self._world, self._scout = demand, world, scout
         self._new = [use for use in demand.claims if use.claim.picks is None]
         self._allocated = [
-            Line(use, tuple(Given(pick, world.find(pick.device)) for pick in use.claim.picks))
+            ClaimDevices(use, tuple(AllocatedDevice(pick, world.find(pick.device)) for pick in use.claim.picks))
             for use in demand.claims
             if use.claim.picks is not None
         ]
-        self._known: dict[Prospect, Quote] = {}
+        self._known: dict[NodeForecast, Outcomes] = {}
 
-    def quotes(self, rooms: Sequence[Room], expired: Expired) -> list[Quote]:
+    def quotes(self, rooms: Sequence[NodeInfo], expired: Expired) -> list[Outcomes]:
         prospects = self._scout.prospects(rooms, expired) if self._new or self._demand.backed else [_NOTHING_NEW]
         known = self._known.get
         if prospects and prospects.count(prospects[0]) == len(prospects):
@@ -54,13 +54,13 @@ class Quoter:
                 quotes = [self._within_reach(claim, *pair) for pair in zip(rooms, quotes, strict=True)]
         return quotes
 
-    def _within_reach(self, claim: Claim, room: Room, quote: Quote) -> Quote:
+    def _within_reach(self, claim: Claim, room: NodeInfo, quote: Outcomes) -> Outcomes:
         if matching.selects_node(claim.reach, room.node.name, room.node.labels):
             return quote
         detail = f"claim {claim.key[1]} is allocated for another node"
         return (verdict.refuse(quote[0].bill, Reason.NO_DEVICES, detail),)
 
-    def _quote(self, prospect: Prospect) -> Quote:
+    def _quote(self, prospect: NodeForecast) -> Outcomes:
         options = [self._price(prospect, solution) for solution in prospect.solutions]
         if prospect.open:
             options.append(least := self._price(prospect, prospect.fallback))
@@ -69,12 +69,12 @@ class Quoter:
             obstacle = self._price(prospect, prospect.fallback)
             lack = verdict.refuse(self._price(prospect, None).bill, Reason.NO_DEVICES, self._lack(prospect))
             options.append(obstacle if prospect.fallback and obstacle.reason else lack)
-        if len(self._known) > scouting.MAX_REMEMBERED:
+        if len(self._known) > forecast_cache.MAX_REMEMBERED:
             self._known.clear()
         quote = self._known[prospect] = tuple(sorted(options, key=lambda option: option.reason is not None))
         return quote
 
-    def _lack(self, prospect: Prospect) -> str:
+    def _lack(self, prospect: NodeForecast) -> str:
         claims = [use.claim for use in self._uses(prospect)]
         for claim in claims:
             for options in claim.spec.requests:
@@ -82,12 +82,12 @@ class Quoter:
                     return f"claim {claim.key[1]} needs the DeviceClass {options[0].device_class}, which is missing"
         return f"no free devices satisfy claim {' and '.join(claim.key[1] for claim in claims)}"
 
-    def _uses(self, prospect: Prospect) -> list[ClaimUse]:
+    def _uses(self, prospect: NodeForecast) -> list[ClaimUse]:
         extended = [Claim(("", "extended-resources"), spec) for spec in prospect.specs[len(self._new) :]]
         return self._new + [ClaimUse(claim, (EXTENDED,), "") for claim in extended]
 
-    def _price(self, prospect: Prospect, solution: Solution | None) -> Verdict:
+    def _price(self, prospect: NodeForecast, solution: Solution | None) -> Verdict:
         """With no solution, the new claims cost nothing."""
-        new = [Line(*pair) for pair in zip(self._uses(prospect), solution, strict=True)] if solution else []
+        new = [ClaimDevices(*pair) for pair in zip(self._uses(prospect), solution, strict=True)] if solution else []
         served = [request.name for request in prospect.served]
-        return billing.price(self._demand.shape, self._allocated + new, served, self._world.class_names, prospect.doubt)
+        return pricing.price(self._demand.shape, self._allocated + new, served, self._world.class_names, prospect.doubt)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from policy.accounting.quota import Allowance
-from policy.devices.stock import Expired
-from policy.placement.quoting import Quoter
-from policy.placement.room import Room
-from policy.placement.verdict import Quote, Verdict
+from policy.accounting.quota import QuotaLine
+from policy.devices.pools import Expired
+from policy.placement.estimator import CostEstimator
+from policy.placement.node_info import NodeInfo
+from policy.placement.verdict import Outcomes, Verdict
 
 
 def never() -> bool:
@@ -15,15 +15,15 @@ def never() -> bool:
 
 
 @dataclass(slots=True)
-class Judge:
+class Evaluator:
     """Judges one pod."""
 
-    quoter: Quoter
-    allowances: Sequence[Allowance] = ()
-    known: Mapping[str, Quote] = field(default_factory=dict)
+    quoter: CostEstimator
+    allowances: Sequence[QuotaLine] = ()
+    known: Mapping[str, Outcomes] = field(default_factory=dict)
     """Nodes on which bind has seen the allocator's real pick, which then replaces the forecast."""
 
-    def verdicts(self, rooms: Sequence[Room], expired: Expired = never) -> list[Verdict]:
+    def verdicts(self, rooms: Sequence[NodeInfo], expired: Expired = never) -> list[Verdict]:
         """Where the pick is uncertain, a node passes if any possible pick fits."""
         # Every pod pays for this loop on every node, so the common case makes no call.
         return [
@@ -31,10 +31,10 @@ class Judge:
             for room, quote in zip(rooms, self.quotes(rooms, expired), strict=True)
         ]
 
-    def verdict(self, room: Room, expired: Expired = never) -> Verdict:
+    def verdict(self, room: NodeInfo, expired: Expired = never) -> Verdict:
         return self.verdicts([room], expired)[0]
 
-    def quotes(self, rooms: Sequence[Room], expired: Expired = never) -> list[Quote]:
+    def quotes(self, rooms: Sequence[NodeInfo], expired: Expired = never) -> list[Outcomes]:
         quotes = self.quoter.quotes(rooms, expired)
         if self.known:
             quotes = [self.known.get(room.node.name, quote) for room, quote in zip(rooms, quotes, strict=True)]
@@ -43,7 +43,7 @@ class Judge:
             quotes = [allowed[quote] for quote in quotes]
         return quotes
 
-    def _within_quota(self, quote: Quote) -> Quote:
+    def _within_quota(self, quote: Outcomes) -> Outcomes:
         options = []
         for option in quote:
             bill = option.bill
@@ -52,7 +52,7 @@ class Judge:
         return tuple(sorted(options, key=lambda option: option.reason is not None))
 
 
-def _best(quote: Quote, room: Room) -> Verdict:
+def _best(quote: Outcomes, room: NodeInfo) -> Verdict:
     """The first option that fits, else the first that evictions could make fit, else the first."""
     best, free = quote[0], room.free
     for option in quote:
@@ -68,7 +68,7 @@ def _best(quote: Quote, room: Room) -> Verdict:
     return best
 
 
-def _shortage(option: Verdict, room: Room, first: str) -> Verdict:
+def _shortage(option: Verdict, room: NodeInfo, first: str) -> Verdict:
     allocatable = room.node.allocatable
     for resource, amount in option.bill.needs:
         if allocatable.get(resource, 0) < amount > room.free.get(resource, 0):

@@ -1,6 +1,6 @@
 """The devices that a node can reach, arranged so that identical hardware is examined once.
 
-A `Catalog` holds what follows from one slice's content and the policy. It names no pool, so
+A `DeviceSet` holds what follows from one slice's content and the policy. It names no pool, so
 identical slices share it, and with it every selector result. What is particular to a pool, that is
 who uses its devices and what is reported about them, is kept sparsely on the `Pool`.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from policy.devices import health, rules, selectors
 from policy.devices.health import Finding
-from policy.devices.rules import Rule, Terms
+from policy.devices.rules import DeviceConfig, Rule
 from policy.model import matching
 from policy.model.claims import ClaimKey
 from policy.model.matching import Taint
@@ -30,11 +30,11 @@ class OutOfTime(Exception):
     """The work done so far is cached, so the next call gets further."""
 
 
-class Item(NamedTuple):
+class DeviceInfo(NamedTuple):
     """A device with all that we know of it."""
 
     device: Device
-    terms: Terms
+    terms: DeviceConfig
     taints: tuple[Taint, ...] = ()
     findings: tuple[Finding, ...] = ()
     listed: bool = True
@@ -53,15 +53,15 @@ class Item(NamedTuple):
 
 
 class Selection(NamedTuple):
-    items: tuple[Item, ...]
+    items: tuple[DeviceInfo, ...]
     doubtful: tuple[str, ...]
     """The names of those among them on which a selector could not be evaluated."""
 
 
 @dataclass(slots=True, eq=False)
-class Catalog:
-    items: tuple[Item, ...]
-    by_name: dict[str, Item] = field(init=False)
+class DeviceSet:
+    items: tuple[DeviceInfo, ...]
+    by_name: dict[str, DeviceInfo] = field(init=False)
     per_device_reach: bool = field(init=False)
     binds_late: bool = field(init=False)
     faulty: tuple[str, ...] = field(init=False)
@@ -91,7 +91,7 @@ class Catalog:
         return selection
 
 
-class Use(NamedTuple):
+class DeviceUse(NamedTuple):
     claim: ClaimKey
     consumed: Amounts | None
     """None takes the whole device."""
@@ -109,13 +109,13 @@ class Pool:
     shelves: tuple["Shelf", ...] = ()
     sound: bool = True
     """Complete and valid, so that the allocator will use it."""
-    uses: dict[str, tuple[Use, ...]] = field(default_factory=dict)
-    overlay: dict[str, Item] = field(default_factory=dict)
+    uses: dict[str, tuple[DeviceUse, ...]] = field(default_factory=dict)
+    overlay: dict[str, DeviceInfo] = field(default_factory=dict)
     """Devices of which more is known than their catalog says."""
     plain: bool = True
     """The overlay changes nothing about any device that could be picked."""
 
-    def listed(self, name: str) -> Item | None:
+    def listed(self, name: str) -> DeviceInfo | None:
         for shelf in self.shelves:
             if item := shelf.catalog.by_name.get(name):
                 return item
@@ -134,7 +134,7 @@ class Pool:
         own = [{name: CounterSet(limits) for name, limits in s.counters.items()} for s in current]
         pooled = {name: counters for sets in own for name, counters in sets.items()}
         self.shelves = tuple(
-            Shelf(self, s, _catalog(s.devices, driver_rules), pooled | sets)
+            SliceInfo(self, s, _catalog(s.devices, driver_rules), pooled | sets)
             for s, sets in zip(current, own, strict=True)
         )
         names = [device.name for s in current for device in s.devices]
@@ -145,12 +145,12 @@ class Pool:
         )
 
 
-class Shelf(NamedTuple):
+class SliceInfo(NamedTuple):
     """One slice's devices."""
 
     pool: Pool
     source: Slice
-    catalog: Catalog
+    catalog: DeviceSet
     counters: dict[str, CounterSet]
 
     def seen_from(self, node: Node) -> "Shelf | None":
@@ -165,33 +165,33 @@ class Shelf(NamedTuple):
         return self._replace(catalog=_subset(self.catalog, mask)) if any(mask) else None
 
 
-def in_allocator_order(pools: Iterable[Pool], node: Node) -> tuple[Shelf, ...]:
+def in_allocator_order(pools: Iterable[Pool], node: Node) -> tuple[SliceInfo, ...]:
     ordered = sorted(pools, key=lambda pool: (any(s.catalog.binds_late for s in pool.shelves), pool.id))
     return tuple(seen for pool in ordered for shelf in pool.shelves if (seen := shelf.seen_from(node)))
 
 
-def unlisted(device: DeviceId, driver_rules: tuple[Rule, ...]) -> Item:
+def unlisted(device: DeviceId, driver_rules: tuple[Rule, ...]) -> DeviceInfo:
     bare = Device(device.pool.driver, device.name, {}, {})
-    return Item(bare, rules.terms_of_unlisted(device, driver_rules), listed=False)
+    return DeviceInfo(bare, rules.terms_of_unlisted(device, driver_rules), listed=False)
 
 
 @lru_cache(256)
-def _catalog(devices: tuple[Device, ...], driver_rules: tuple[Rule, ...]) -> Catalog:
+def _catalog(devices: tuple[Device, ...], driver_rules: tuple[Rule, ...]) -> DeviceSet:
     items = []
-    alike: dict[Terms, Terms] = {}
+    alike: dict[DeviceConfig, DeviceConfig] = {}
     for device in devices:
         terms = rules.terms_of(device, driver_rules)
         findings = health.from_taints(device.taints, terms) + health.from_selector(device, terms)
-        items.append(Item(device, alike.setdefault(terms, terms), device.taints, tuple(findings)))
-    return Catalog(tuple(items))
+        items.append(DeviceInfo(device, alike.setdefault(terms, terms), device.taints, tuple(findings)))
+    return DeviceSet(tuple(items))
 
 
 @lru_cache(1024)
-def _subset(catalog: Catalog, mask: tuple[bool, ...]) -> Catalog:
-    return Catalog(tuple(item for item, wanted in zip(catalog.items, mask, strict=True) if wanted))
+def _subset(catalog: DeviceSet, mask: tuple[bool, ...]) -> DeviceSet:
+    return DeviceSet(tuple(item for item, wanted in zip(catalog.items, mask, strict=True) if wanted))
 
 
-def _counters_exist(shelf: Shelf) -> bool:
+def _counters_exist(shelf: SliceInfo) -> bool:
     return all(
         name in shelf.counters and amounts.keys() <= shelf.counters[name].limits.keys()
         for device in shelf.source.devices

@@ -6,18 +6,18 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from policy.devices import forecast
+from policy.devices.allocator import AllocatedDevice, Solution
 from policy.devices.forecast import Forecaster
-from policy.devices.search import Given, Solution
-from policy.devices.stock import Expired, OutOfTime
+from policy.devices.pools import Expired, OutOfTime
 from policy.model.classes import DeviceClass
 from policy.model.requests import ClaimSpec, Request
-from policy.placement.room import Room
+from policy.placement.node_info import NodeInfo
 
 MAX_REMEMBERED = 20_000
 _KIND = attrgetter("kind")
 
 
-class Wishes(NamedTuple):
+class NewClaims(NamedTuple):
     specs: tuple[ClaimSpec, ...]
     backed: tuple[Request, ...]
     """Extended resources that DRA serves where a node does not, each as the request that it would become."""
@@ -26,7 +26,7 @@ class Wishes(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Prospect:
+class NodeForecast:
     served: tuple[Request, ...]
     """Those of the backed resources that this node lacks."""
     specs: tuple[ClaimSpec, ...]
@@ -39,26 +39,26 @@ class Prospect:
     """If open, devices that cost what any pick would. With no solution, what taints or quarantines keep back."""
 
 
-class Scout:
+class ForecastCache:
     """Unless `thorough`, it takes the scheduler's word that devices are free, and searches only where the pick
     could change the verdict. Nodes whose picks cost the same then share a prospect, which names one's devices.
     """
 
-    def __init__(self, wishes: Wishes, classes: Mapping[str, DeviceClass], minor: int, thorough: bool) -> None:
+    def __init__(self, wishes: NewClaims, classes: Mapping[str, DeviceClass], minor: int, thorough: bool) -> None:
         self._wishes, self._classes, self._minor, self._thorough = wishes, classes, minor, thorough
-        self._by_kind: dict[object, Prospect | None] = {}  # None: this kind of room has to be searched.
-        self._by_stamp: dict[int, Prospect] = {}
+        self._by_kind: dict[object, NodeForecast | None] = {}  # None: this kind of room has to be searched.
+        self._by_stamp: dict[int, NodeForecast] = {}
         self._stamps: dict[str, int] = {}
-        self._by_cost: dict[Hashable, Prospect] = {}
+        self._by_cost: dict[Hashable, NodeForecast] = {}
 
-    def prospects(self, rooms: Sequence[Room], expired: Expired) -> list[Prospect]:
+    def prospects(self, rooms: Sequence[NodeInfo], expired: Expired) -> list[NodeForecast]:
         alike, searched = self._by_kind.get, self._by_stamp.get
         common = set(map(alike, map(_KIND, rooms)))
         if len(common) == 1 and (everywhere := common.pop()):
             return [everywhere] * len(rooms)
         return [alike(room.kind) or searched(room.stamp) or self._explore(room, expired) for room in rooms]
 
-    def _explore(self, room: Room, expired: Expired) -> Prospect:
+    def _explore(self, room: NodeInfo, expired: Expired) -> NodeForecast:
         for memo in (self._by_kind, self._by_stamp, self._stamps, self._by_cost):
             if len(memo) > MAX_REMEMBERED:
                 memo.clear()
@@ -71,7 +71,7 @@ class Scout:
             if not self._thorough and room.kind not in self._by_kind:
                 stand_ins = forecaster.stand_ins(room.scene.shelves)
                 self._by_kind[room.kind] = (
-                    None if stand_ins is None else self._share(Prospect(served, specs, (stand_ins,)))
+                    None if stand_ins is None else self._share(NodeForecast(served, specs, (stand_ins,)))
                 )
             if prospect := self._by_kind.get(room.kind):
                 return prospect
@@ -83,21 +83,21 @@ class Scout:
             else:
                 fallback = None if solutions else forecaster.obstacle(room.scene)
         except OutOfTime:
-            return self._share(Prospect(served, specs, (), forecast.BOUND, open=True))
-        prospect = self._share(Prospect(served, specs, solutions, doubt, is_open, fallback))
+            return self._share(NodeForecast(served, specs, (), forecast.BOUND, open=True))
+        prospect = self._share(NodeForecast(served, specs, solutions, doubt, is_open, fallback))
         if room.stamp:
             self._by_stamp.pop(self._stamps.get(room.node.name, 0), None)
             self._by_stamp[room.stamp], self._stamps[room.node.name] = prospect, room.stamp
         return prospect
 
-    def _share(self, prospect: Prospect) -> Prospect:
+    def _share(self, prospect: NodeForecast) -> NodeForecast:
         if self._thorough:
             return prospect
         costs = [tuple(map(_cost_of, solution)) for solution in (*prospect.solutions, prospect.fallback or ())]
         return self._by_cost.setdefault((prospect.served, prospect.doubt, prospect.open, *costs), prospect)
 
 
-def _cost_of(given: tuple[Given, ...]) -> Hashable:
+def _cost_of(given: tuple[AllocatedDevice, ...]) -> Hashable:
     """All that a verdict depends on, which leaves out the names."""
     return tuple(
         [

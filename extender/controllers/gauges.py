@@ -11,14 +11,14 @@ from prometheus_client.metrics_core import Metric
 
 from extender.cache.desk import Desk
 from extender.kube import statuses
-from extender.kube.gate import Gate
+from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
 from extender.telemetry.metrics import PREFIX, Metrics
 from policy.devices import health
 from policy.model import quantity
 from policy.model.pods import Pod
 from policy.model.quantity import NANO
-from policy.placement.room import Room
+from policy.placement.node_info import NodeInfo
 
 _SAMPLES_PER_STEP = 200
 
@@ -39,9 +39,9 @@ class _Part:
 
 
 @dataclass
-class Census:
+class GaugeCollector:
     desk: Desk
-    gate: Gate
+    gate: Readiness
     metrics: Metrics
     status_writer: statuses.StatusWriter
     observing: bool
@@ -93,10 +93,10 @@ class Census:
         ]
 
     async def _nodes(self, pacer: Pacer) -> list[_Gauge]:
-        amounts: dict[str, Callable[[Room, str], int]] = {
+        amounts: dict[str, Callable[[NodeInfo, str], int]] = {
             "allocatable": lambda room, name: room.node.allocatable[name],
             "requested": lambda room, name: room.requested.get(name, 0),
-            "claimed": Room.claimed,
+            "claimed": NodeInfo.claimed,
         }
         samples: dict[str, dict[tuple[str, ...], float]] = {part: {} for part in amounts}
         overcommitted = 0

@@ -5,18 +5,18 @@ import time
 from dataclasses import dataclass, field
 
 from extender.kube.informer import Informer
-from extender.kube.lease import Tenure
+from extender.kube.lease import LeaseFollower
 
 STALE_SECONDS = 60
 _POLL_SECONDS = 0.05
 
 
 @dataclass
-class Gate:
+class Readiness:
     """Its messages hold no figures: the scheduler requeues a pod whenever the text changes."""
 
     informers: list[Informer] = field(default_factory=list)
-    tenure: Tenure | None = None
+    tenure: LeaseFollower | None = None
     caught_up: int | None = None
     """The term for which we have caught up with every earlier bind."""
     reloading: bool = False

@@ -20,7 +20,7 @@ class Container(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Shape:
+class PodResources:
     containers: tuple[Container, ...]
     """Init containers first."""
     pod_requests: Amounts
@@ -29,7 +29,7 @@ class Shape:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Granted:
+class StatusResources:
     """What the kubelet has admitted and applied, which differs from the spec during a resize."""
 
     allocated: dict[str, Amounts]
@@ -52,7 +52,7 @@ def peak(containers: Iterable[Container], size: Callable[[Container], Amounts]) 
     return quantity.largest((running, *steps))
 
 
-def parse_shape(spec: Json) -> Shape:
+def parse_shape(spec: Json) -> PodResources:
     containers = [
         (c.get("name"), c.get("restartPolicy") or "", c.get("resources"))
         for c in fields.sections(spec, "initContainers")
@@ -65,7 +65,7 @@ def parse_shape(spec: Json) -> Shape:
 
 
 @fields.shared(8192)
-def _parse_shape(raw: Json) -> Shape:
+def _parse_shape(raw: Json) -> PodResources:
     containers = tuple(_container(*parts) for parts in raw["containers"])
     resources = fields.section(raw, "resources")
     requests, limits = (
@@ -76,7 +76,7 @@ def _parse_shape(raw: Json) -> Shape:
         # The API server's default: what the containers request, else the limit.
         used = peak(containers, lambda container: container.requests)
         requests = limits | {name: used[name] for name in ("cpu", "memory") if name in used} | requests
-    return Shape(containers, requests, limits, _read(raw, "overhead"))
+    return PodResources(containers, requests, limits, _read(raw, "overhead"))
 
 
 def _container(name: object, restart_policy: object, resources: object) -> Container:
@@ -98,7 +98,7 @@ def _read(raw: Json, key: str) -> Amounts:
     return {name: quantity.round_up(amount, quantity.MILLI) for name, amount in amounts.items()}
 
 
-def parse_granted(status: Json, containers: list[Json], infeasible: bool) -> Granted | None:
+def parse_granted(status: Json, containers: list[Json], infeasible: bool) -> StatusResources | None:
     if not (containers or infeasible or "resources" in status):
         return None
     sizes = [(c.get("name"), c.get("allocatedResources"), c.get("resources")) for c in containers]
@@ -107,11 +107,11 @@ def parse_granted(status: Json, containers: list[Json], infeasible: bool) -> Gra
 
 
 @fields.shared(8192)
-def _parse_granted(raw: Json) -> Granted:
+def _parse_granted(raw: Json) -> StatusResources:
     *containers, pod = (
         dict(zip(("name", "allocatedResources", "resources"), parts, strict=True)) for parts in raw["sizes"]
     )
-    return Granted(
+    return StatusResources(
         {fields.text(c, "name"): amounts for c in containers if (amounts := _allocated(c))},
         {fields.text(c, "name"): amounts for c in containers if (amounts := _actuated(c))},
         _allocated(pod),

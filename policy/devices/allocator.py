@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from policy.devices import capacity
-from policy.devices.stock import CounterSet, Expired, Item, OutOfTime, Pool, Shelf, Use
+from policy.devices.pools import CounterSet, DeviceInfo, DeviceUse, Expired, OutOfTime, Pool, SliceInfo
 from policy.model import matching, quantity
-from policy.model.claims import ClaimKey, Pick
+from policy.model.claims import ClaimKey, DeviceResult
 from policy.model.classes import DeviceClass
 from policy.model.quantity import Amounts
 from policy.model.requests import ClaimSpec, Constraint, Request
@@ -18,34 +18,34 @@ MAX_DEPTH = 200
 MAX_STEPS = 5000
 
 
-class TooHard(Exception):
+class SearchLimitExceeded(Exception):
     """The search passed its bound."""
 
 
-class Given(NamedTuple):
-    pick: Pick
-    item: Item
+class AllocatedDevice(NamedTuple):
+    pick: DeviceResult
+    item: DeviceInfo
 
 
-Solution = tuple[tuple[Given, ...], ...]
+Solution = tuple[tuple[AllocatedDevice, ...], ...]
 """The devices of each claim."""
 
 
-class Scene(NamedTuple):
+class NodeDevices(NamedTuple):
     """A node's devices, as they are or as they would be."""
 
-    shelves: tuple[Shelf, ...]
+    shelves: tuple[SliceInfo, ...]
     released: frozenset[ClaimKey] = frozenset()
     """Claims to treat as deallocated."""
-    promised: tuple[Pick, ...] = ()
+    promised: tuple[DeviceResult, ...] = ()
     """Picks to treat as allocated."""
     lenient: bool = False
     """Ignore taints and quarantines, to learn whether they are what stands in the way."""
 
 
 class _Candidate(NamedTuple):
-    shelf: Shelf
-    item: Item
+    shelf: SliceInfo
+    item: DeviceInfo
     consumed: Amounts
     doubtful: bool
 
@@ -57,10 +57,10 @@ class _Choice(NamedTuple):
 
 
 @dataclass(slots=True)
-class Search:
+class Allocator:
     claims: Sequence[ClaimSpec]
     classes: Mapping[str, DeviceClass]
-    scene: Scene
+    scene: NodeDevices
     expired: Expired
     _chosen: list[_Choice] = field(default_factory=list)
     _candidates: dict[Request, list[_Candidate]] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class Search:
         """Each solution in the allocator's order, and whether it rests on a selector we cannot evaluate."""
         requests = [(index, options) for index, claim in enumerate(self.claims) for options in claim.requests]
         for _ in self._satisfy(requests):
-            given: list[list[Given]] = [[] for _ in self.claims]
+            given: list[list[AllocatedDevice]] = [[] for _ in self.claims]
             for claim, request, (shelf, item, consumed, _doubt) in self._chosen:
                 given[claim].append(give(request, shelf.pool, item, consumed))
             yield tuple(map(tuple, given)), any(choice.candidate.doubtful for choice in self._chosen)
@@ -108,7 +108,7 @@ class Search:
     def _step(self) -> None:
         self._steps += 1
         if self._steps > MAX_STEPS or len(self._chosen) > MAX_DEPTH:
-            raise TooHard
+            raise SearchLimitExceeded
         if self._steps % 64 == 0 and self.expired():
             raise OutOfTime
 
@@ -128,7 +128,7 @@ class Search:
             pool = shelf.pool
             items, doubtful = shelf.catalog.select(expressions, self.expired)
             if everything and doubtful:
-                raise TooHard
+                raise SearchLimitExceeded
             for item in items if pool.sound else ():
                 device = item.device
                 if not everything and device.name in pool.uses and self._taken(request, pool, device):
@@ -141,12 +141,12 @@ class Search:
     def _shares(self, pool: Pool, device: Device) -> list[Amounts]:
         return [use.consumed or {} for use in self._uses(pool, device.name)]
 
-    def _uses(self, pool: Pool, name: str) -> list[Use]:
+    def _uses(self, pool: Pool, name: str) -> list[DeviceUse]:
         _, released, promised, lenient = self.scene
         uses = [u for u in pool.uses.get(name, ()) if u.claim not in released and not (lenient and u.placeholder)]
         for pick in promised:
             if pick.device == (pool.id, name) and not pick.admin:
-                uses.append(Use(("", ""), None if pick.exclusive else pick.consumed or {}))
+                uses.append(DeviceUse(("", ""), None if pick.exclusive else pick.consumed or {}))
         return uses
 
     def _taken(self, request: Request, pool: Pool, device: Device) -> bool:
@@ -213,10 +213,12 @@ class Search:
         return [c for c in candidates if not common.isdisjoint(_values(c.item.device, name))]
 
 
-def give(request: Request, pool: Pool, item: Item, consumed: Amounts) -> Given:
+def give(request: Request, pool: Pool, item: DeviceInfo, consumed: Amounts) -> AllocatedDevice:
     device = DeviceId(pool.id, item.device.name)
     exclusive = not item.device.shareable
-    return Given(Pick(request.name, device, consumed or None, exclusive, request.admin, request.tolerations), item)
+    return AllocatedDevice(
+        DeviceResult(request.name, device, consumed or None, exclusive, request.admin, request.tolerations), item
+    )
 
 
 def _holds(device: Device, consumed: Amounts, shares: list[Amounts]) -> bool:
@@ -224,7 +226,7 @@ def _holds(device: Device, consumed: Amounts, shares: list[Amounts]) -> bool:
     return all(needed[name] <= device.capacity[name].value for name in consumed)
 
 
-def _spend(spent: dict[CounterSet, Amounts], shelf: Shelf, device: Device) -> None:
+def _spend(spent: dict[CounterSet, Amounts], shelf: SliceInfo, device: Device) -> None:
     for name, amounts in device.counters:
         quantity.add(spent.setdefault(shelf.counters[name], {}), amounts)
 

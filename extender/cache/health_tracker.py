@@ -3,23 +3,23 @@
 from collections.abc import Collection, Mapping
 
 from extender.cache.inventory import Inventory
-from extender.cache.store import Agenda, link
+from extender.cache.store import WorkQueue, link
 from policy.devices import health, quarantine
 from policy.devices.health import Finding
-from policy.devices.stock import Pool
+from policy.devices.pools import Pool
 from policy.model.claims import Claim, ClaimKey
 from policy.model.pods import EXTENDED, HealthReport, Pod
 from policy.model.quarantines import Quarantine, Record
 from policy.model.slices import DeviceId, PoolId
 
 
-class Reports:
+class HealthTracker:
     def __init__(self, inventory: Inventory, claims: Mapping[ClaimKey, Claim], homes: Collection[str]) -> None:
         """Only placeholders in the `homes` namespaces are ours."""
         self.quarantines: dict[PoolId, set[Quarantine]] = {}
         self.ambiguous: dict[str, list[str]] = {}
         """By pod UID, the Unhealthy reports that could mean several devices, and so condemn none."""
-        self.unwell: Agenda[PoolId] = Agenda()
+        self.unwell: WorkQueue[PoolId] = WorkQueue()
         self.sighted: dict[DeviceId, Record] = {}
         """Quarantines that are due. They are noted at once, as a report can vanish with its pod."""
         self.lapsed: set[DeviceId] = set()

@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from policy.accounting.quota import DeviceCounts
-from policy.devices.search import Scene
+from policy.devices.allocator import NodeDevices
 from policy.model import quantity
-from policy.model.claims import ClaimKey, Pick
+from policy.model.claims import ClaimKey, DeviceResult
 from policy.model.nodes import Node
 from policy.model.pods import Pod
 from policy.model.quantity import NANO, Amounts
@@ -33,7 +33,7 @@ class Scale:
 
 
 @dataclass(slots=True)
-class Holding:
+class PodInfo:
     """One pod's share of one node."""
 
     pod: Pod
@@ -43,21 +43,21 @@ class Holding:
     """What it would cost without its claims."""
     state: Literal["bound", "binding", "held"]
     devices: DeviceCounts = ()
-    picks: tuple[Pick, ...] = ()
+    picks: tuple[DeviceResult, ...] = ()
     """Only where the cache cannot show them: not yet seen, or not yet allocated."""
 
 
 @dataclass(slots=True, eq=False)
-class Room:
+class NodeInfo:
     node: Node
     reserve: Amounts
     scoring: Scoring
-    scene: Scene = field(default=Scene(()))
+    scene: NodeDevices = field(default=NodeDevices(()))
     kind: object = None
     """Equal for rooms whose catalogs and extended resources are the same."""
     stamp: int = 0
     """Changes whenever the scene does. Zero on a room that is only imagined."""
-    holders: dict[str, Holding] = field(default_factory=dict)
+    holders: dict[str, PodInfo] = field(default_factory=dict)
     used: Amounts = field(default_factory=dict)
     requested: Amounts = field(default_factory=dict)
     daemons: Amounts = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Room:
     headroom: float = 0
     """A pod whose `bulk` is less than this certainly fits."""
 
-    def add(self, holding: Holding) -> None:
+    def add(self, holding: PodInfo) -> None:
         """Call `balance` before `free` or `spare` is next read."""
         self.holders[holding.pod.uid] = holding
         self._count(holding, 1)
@@ -77,7 +77,7 @@ class Room:
         """Call `balance` before `free` or `spare` is next read."""
         self._count(self.holders.pop(uid), -1)
 
-    def _count(self, holding: Holding, sign: int) -> None:
+    def _count(self, holding: PodInfo, sign: int) -> None:
         quantity.add(self.used, holding.total, sign)
         quantity.add(self.requested, holding.requested, sign)
         if holding.pod.traits.daemon:
@@ -109,7 +109,7 @@ class Room:
             if amount > allocatable.get(name, 0) and (allocatable.get(name) or quantity.is_compute(name))
         )
 
-    def copy(self, plus: Iterable[Holding] = (), minus: Iterable[str] = (), daemon: bool = False) -> "Room":
+    def copy(self, plus: Iterable[PodInfo] = (), minus: Iterable[str] = (), daemon: bool = False) -> "Room":
         """The same devices, with other pods. A DaemonSet pod may use the reserve."""
         room = replace(self, holders=dict(self.holders))
         room.used, room.requested, room.daemons = dict(self.used), dict(self.requested), dict(self.daemons)
@@ -122,7 +122,7 @@ class Room:
         room.balance()
         return room
 
-    def vacated(self, leaving: list[Holding]) -> "Room":
+    def vacated(self, leaving: list[PodInfo]) -> "Room":
         """As it will be once these pods have gone, and the held ones have their devices."""
         room = self.copy(minus=[holding.pod.uid for holding in leaving])
         staying = room.holders.values()
@@ -132,8 +132,8 @@ class Room:
         promised = tuple(pick for holding in staying if holding.state == "held" for pick in holding.picks)
         return room.without_claims(released, promised) if released or promised else room
 
-    def without_claims(self, released: set[ClaimKey], promised: tuple[Pick, ...] = ()) -> "Room":
-        return replace(self, scene=Scene(self.scene.shelves, self.scene.released | released, promised), stamp=0)
+    def without_claims(self, released: set[ClaimKey], promised: tuple[DeviceResult, ...] = ()) -> "Room":
+        return replace(self, scene=NodeDevices(self.scene.shelves, self.scene.released | released, promised), stamp=0)
 
 
 def bulk(needs: Iterable[tuple[str, int]]) -> float:

@@ -2,14 +2,14 @@ import asyncio
 
 import pytest
 
-from extender.verbs import convoy
+from extender.verbs import bind_batcher
 
 
 @pytest.fixture
 def gathering(monkeypatch):
-    monkeypatch.setattr(convoy, "GATHER_SECONDS", 3600)
-    monkeypatch.setattr(convoy, "_BACKLOG_SECONDS", 3600)
-    return convoy.Convoy()
+    monkeypatch.setattr(bind_batcher, "GATHER_SECONDS", 3600)
+    monkeypatch.setattr(bind_batcher, "_BACKLOG_SECONDS", 3600)
+    return bind_batcher.BindBatcher()
 
 
 async def have_left(*binds):
@@ -35,9 +35,9 @@ async def test_a_waiting_filter_lets_every_bind_go(gathering):
 
 async def test_a_bind_leaves_with_the_one_that_was_waiting(gathering, monkeypatch):
     gathering.note_backlog()
-    monkeypatch.setattr(convoy, "GATHER_SECONDS", 0.05)
+    monkeypatch.setattr(bind_batcher, "GATHER_SECONDS", 0.05)
     first = asyncio.create_task(gathering.join())
     await asyncio.sleep(0)
-    monkeypatch.setattr(convoy, "GATHER_SECONDS", 3600)
+    monkeypatch.setattr(bind_batcher, "GATHER_SECONDS", 3600)
     await gathering.join()
     assert await have_left(first) == [True]

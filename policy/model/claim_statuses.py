@@ -13,7 +13,7 @@ FIELD = "nodeAllocatableResourceClaimStatuses"
 ANNOTATION = "dra-extender/claim-statuses"
 
 
-class Entry(NamedTuple):
+class ClaimStatus(NamedTuple):
     claim: str
     containers: tuple[str, ...]
     mapping: Amounts
@@ -26,12 +26,12 @@ class Entry(NamedTuple):
         return amounts
 
 
-def render(entries: Iterable[Entry]) -> list[Json]:
+def render(entries: Iterable[ClaimStatus]) -> list[Json]:
     """The 1.37 shape, which is also the annotation's."""
     return [_render(entry) for entry in entries]
 
 
-def render_136(entries: Iterable[Entry]) -> list[Json]:
+def render_136(entries: Iterable[ClaimStatus]) -> list[Json]:
     """1.36 has one amount per resource, and refuses an entry without containers or resources."""
     return [
         {
@@ -44,11 +44,11 @@ def render_136(entries: Iterable[Entry]) -> list[Json]:
     ]
 
 
-def render_annotation(entries: Iterable[Entry]) -> str:
+def render_annotation(entries: Iterable[ClaimStatus]) -> str:
     return orjson.dumps(render(entries)).decode()
 
 
-def _render(entry: Entry) -> Json:
+def _render(entry: ClaimStatus) -> Json:
     amounts = {"perPod": entry.per_pod, "perContainer": entry.per_container}
     parts = {
         "resourceClaimName": entry.claim,
@@ -62,12 +62,12 @@ def _render(entry: Entry) -> Json:
     return {key: value for key, value in parts.items() if value}
 
 
-def parse_entries(raw: Json) -> tuple[Entry, ...]:
+def parse_entries(raw: Json) -> tuple[ClaimStatus, ...]:
     """Reads the status field in either shape. An entry whose amounts a server has pruned says nothing."""
     return tuple([e for e in map(_entry, fields.sections(raw, FIELD)) if e.mapping or e.per_pod or e.per_container])
 
 
-def parse_annotation(spelling: str) -> tuple[Entry, ...]:
+def parse_annotation(spelling: str) -> tuple[ClaimStatus, ...]:
     """A pod's owner can write anything here, so nonsense counts as nothing."""
     try:
         return parse_entries({FIELD: orjson.loads(spelling)})
@@ -75,9 +75,9 @@ def parse_annotation(spelling: str) -> tuple[Entry, ...]:
         return ()
 
 
-def _entry(raw: Json) -> Entry:
+def _entry(raw: Json) -> ClaimStatus:
     overhead = fields.sections(raw, "overhead")
-    return Entry(
+    return ClaimStatus(
         fields.required(raw, "resourceClaimName"),
         tuple(dict.fromkeys(fields.texts(raw, "containers"))),
         _amounts(fields.sections(raw, "mapping"), "quantity") or quantity.read_all(raw, "resources"),

@@ -14,7 +14,7 @@ GATHER_SECONDS = 0.1
 _BACKLOG_SECONDS = 0.25
 
 
-class Convoy:
+class BindBatcher:
     def __init__(self) -> None:
         self._backlog_until = -math.inf
         self._leaving: asyncio.Event | None = None
