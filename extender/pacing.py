@@ -13,7 +13,7 @@ class Pacer:
         self._rest = rest
         self._until = time.monotonic() + _SLICE_SECONDS
 
-    async def breathe(self) -> None:
+    async def yield_if_due(self) -> None:
         if time.monotonic() > self._until:
             await asyncio.sleep(self._rest)
             self._until = time.monotonic() + _SLICE_SECONDS

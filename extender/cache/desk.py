@@ -21,7 +21,7 @@ from policy.placement.node_info import NodeInfo, PodInfo
 from policy.placement.verdict import OUR_SUMMARY
 from policy.placement.victims import Planner
 
-MAX_QUOTERS = 128
+MAX_ESTIMATORS = 128
 FORECAST_SECONDS = 0.05
 """The most that one call spends on selectors and searches. Past it, nodes pass and bind decides."""
 
@@ -40,13 +40,13 @@ class Desk:
         self.cluster, self.clock = cluster, clock
         self.holds = NominatedPods(cluster)
         self.refusals = Refusals(cluster)
-        self.waiting = Waiting(clock, cluster.grown.bell.set)
-        self.doomed: TTLCache[str, bool] = TTLCache(100_000, 30, clock)
+        self.waiting = Waiting(clock, cluster.dirty_nodes.wakeup.set)
+        self.evicting: TTLCache[str, bool] = TTLCache(100_000, 30, clock)
         """UIDs of pods that we have just evicted, until the watch has had time to show it."""
         self.busy: set[str] = set()
         """UIDs of pods that are being bound, or whose claims are being freed. Never both at once."""
-        self._quoters: LRUCache[Hashable, CostEstimator] = LRUCache(MAX_QUOTERS)
-        self._scouts: LRUCache[Hashable, ForecastCache] = LRUCache(MAX_QUOTERS)
+        self._estimators: LRUCache[Hashable, CostEstimator] = LRUCache(MAX_ESTIMATORS)
+        self._forecast_caches: LRUCache[Hashable, ForecastCache] = LRUCache(MAX_ESTIMATORS)
         cluster.pending_changed = self._pending_changed
 
     def _pending_changed(self, uid: str, pod: Pod | None) -> None:
@@ -76,62 +76,62 @@ class Desk:
             claims[claim.key] = claim
         return list(claims.values())
 
-    def judge(self, pod: Pod, claims: Sequence[Claim], *, thorough: bool = False, binding: bool = False) -> Evaluator:
+    def evaluator(self, pod: Pod, claims: Sequence[Claim], *, exact: bool = False, binding: bool = False) -> Evaluator:
         """Valid until the next `await`. A thorough one always searches, and names the real devices."""
         cluster = self.cluster
         wanted = demand.demand_of(pod, claims, cluster.extended, binding)
-        likeness = None if thorough else wanted.likeness()
-        quoter = self._quoters.get((cluster.epoch, likeness)) if likeness else None
-        if not quoter:
-            world = PricingInputs(cluster.classes.items, cluster.inventory.find, cluster.policy.class_names)
-            quoter = CostEstimator(wanted, world, self._scout(wanted.wishes(), thorough))
+        likeness = None if exact else wanted.likeness()
+        estimator = self._estimators.get((cluster.generation, likeness)) if likeness else None
+        if not estimator:
+            inputs = PricingInputs(cluster.classes.items, cluster.inventory.find, cluster.policy.class_names)
+            estimator = CostEstimator(wanted, inputs, self._forecast_cache(wanted.new_claims(), exact))
             if likeness:
-                self._quoters[cluster.epoch, likeness] = quoter
+                self._estimators[cluster.generation, likeness] = estimator
         promised = {hold.pod.uid: hold for hold in self.holds.against(pod)}
-        allowances = cluster.quotas.allowances(pod, promised.values())
-        return Evaluator(quoter, allowances, {} if binding else self.refusals.known(pod))
+        quota_lines = cluster.quotas.quota_lines(pod, promised.values())
+        return Evaluator(estimator, quota_lines, {} if binding else self.refusals.known(pod))
 
-    def _scout(self, wishes: NewClaims, thorough: bool) -> ForecastCache:
-        key = (self.cluster.epoch, wishes)
-        scout = None if thorough else self._scouts.get(key)
-        if not scout:
-            scout = ForecastCache(wishes, self.cluster.classes.items, self.cluster.minor, thorough)
-            if not thorough:
-                self._scouts[key] = scout
-        return scout
+    def _forecast_cache(self, new_claims: NewClaims, exact: bool) -> ForecastCache:
+        key = (self.cluster.generation, new_claims)
+        forecasts = None if exact else self._forecast_caches.get(key)
+        if not forecasts:
+            forecasts = ForecastCache(new_claims, self.cluster.classes.items, self.cluster.minor, exact)
+            if not exact:
+                self._forecast_caches[key] = forecasts
+        return forecasts
 
-    def planner(self, pod: Pod, claims: Sequence[Claim], doomed: Sequence[str] = ()) -> Planner:
+    def planner(self, pod: Pod, claims: Sequence[Claim], evicting: Sequence[str] = ()) -> Planner:
         budgets = self.cluster.budgets.items.values()
-        judge = self.judge(pod, claims, thorough=True)
-        return Planner(pod, judge, budgets, {*self.doomed, *doomed}, self.cluster.policy.preempts)
+        evaluator = self.evaluator(pod, claims, exact=True)
+        return Planner(pod, evaluator, budgets, {*self.evicting, *evicting}, self.cluster.policy.preempts)
 
     def plan_of(self, pod: Pod) -> PlanRecord | None:
         """The preemption for this pod whose victims have yet to go, if there is one."""
         waiter = self.waiting.waiters.get(pod.uid)
         for plan in (waiter.plan if waiter else None, pod.pending.plan if pod.pending else None):
             for uid in plan.victims if plan else ():
-                victim = self.cluster.ledger.holdings.get(uid)
-                if victim and (victim.pod.terminating or uid in self.doomed):
+                victim = self.cluster.ledger.pod_infos.get(uid)
+                if victim and (victim.pod.terminating or uid in self.evicting):
                     return plan
         return None
 
     def hold(self, pod: Pod, nodes: Iterable[str]) -> None:
         """Holds room for the pod on exactly these nodes."""
         held = self.holds.of(pod.uid)
-        rooms = self.cluster.ledger.rooms
-        self.holds.set(pod.uid, [held.get(n) or self._price_hold(pod, rooms[n]) for n in nodes if n in rooms])
+        node_infos = self.cluster.ledger.node_infos
+        self.holds.set(pod.uid, [held.get(n) or self._price_hold(pod, node_infos[n]) for n in nodes if n in node_infos])
 
-    def _price_hold(self, pod: Pod, room: NodeInfo) -> PodInfo:
+    def _price_hold(self, pod: Pod, node_info: NodeInfo) -> PodInfo:
         try:
             claims = self.claims_of(pod)
         except ClaimMissing:
             claims = []
-        room = self.as_seen_by(pod, [room])[0]
+        node_info = self.with_nominated_pods(pod, [node_info])[0]
         planner = self.planner(pod, claims)
-        bill = planner.judge.verdict(room.vacated(planner.leaving(room)), self.deadline()).bill
-        allocated = [pick for claim in claims for pick in claim.picks or ()]
-        picks = tuple(given.pick for given in bill.given if given.pick not in allocated)
-        return PodInfo(pod, room.node.name, bill.total, bill.requested, "held", bill.devices, picks)
+        cost = planner.evaluator.verdict(node_info.after_removing(planner.leaving(node_info)), self.deadline()).cost
+        existing = [result for claim in claims for result in claim.results or ()]
+        results = tuple(allocated.result for allocated in cost.allocated if allocated.result not in existing)
+        return PodInfo(pod, node_info.node.name, cost.total, cost.requested, "held", cost.devices, results)
 
     def resume(self) -> None:
         """Takes over the pods that an earlier process or leader left waiting, and the room held for them."""
@@ -144,19 +144,19 @@ class Desk:
                 if plan := pod.pending.plan:
                     self.hold(pod, [plan.node])
 
-    def as_seen_by(self, pod: Pod, rooms: list[NodeInfo]) -> list[NodeInfo]:
+    def with_nominated_pods(self, pod: Pod, node_infos: list[NodeInfo]) -> list[NodeInfo]:
         """With others' holds, without the pod's own holding, and for a DaemonSet pod without the reserve."""
         changed: dict[str, list[PodInfo]] = {}
         for hold in self.holds.against(pod):
             changed.setdefault(hold.node, []).append(hold)
-        if own := self.cluster.ledger.holdings.get(pod.uid):
+        if own := self.cluster.ledger.pod_infos.get(pod.uid):
             changed.setdefault(own.node, [])
-        daemon = pod.traits.daemon and bool(self.cluster.policy.reserve)
+        daemon = pod.attributes.daemon and bool(self.cluster.policy.reserve)
         if not (changed or daemon):
-            return rooms
+            return node_infos
         return [
-            room.copy(changed.get(room.node.name, ()), room.holders.keys() & {pod.uid}, daemon)
-            if daemon or room.node.name in changed
-            else room
-            for room in rooms
+            node_info.copy(changed.get(node_info.node.name, ()), node_info.holders.keys() & {pod.uid}, daemon)
+            if daemon or node_info.node.name in changed
+            else node_info
+            for node_info in node_infos
         ]

@@ -14,20 +14,20 @@ from policy.model.slices import DeviceId, PoolId
 
 
 class HealthTracker:
-    def __init__(self, inventory: Inventory, claims: Mapping[ClaimKey, Claim], homes: Collection[str]) -> None:
-        """Only placeholders in the `homes` namespaces are ours."""
+    def __init__(self, inventory: Inventory, claims: Mapping[ClaimKey, Claim], namespaces: Collection[str]) -> None:
+        """Only placeholders in the `namespaces` namespaces are ours."""
         self.quarantines: dict[PoolId, set[Quarantine]] = {}
         self.ambiguous: dict[str, list[str]] = {}
         """By pod UID, the Unhealthy reports that could mean several devices, and so condemn none."""
-        self.unwell: WorkQueue[PoolId] = WorkQueue()
-        self.sighted: dict[DeviceId, Record] = {}
+        self.dirty_pools: WorkQueue[PoolId] = WorkQueue()
+        self.due: dict[DeviceId, Record] = {}
         """Quarantines that are due. They are noted at once, as a report can vanish with its pod."""
         self.lapsed: set[DeviceId] = set()
         """Devices whose placeholder the scheduler has forgotten, because another claim released them."""
-        self._inventory, self._claims, self._homes = inventory, claims, homes
+        self._inventory, self._claims, self._namespaces = inventory, claims, namespaces
 
     def owned(self, found: Quarantine | None) -> Quarantine | None:
-        return found if found and (not found.namespace or found.namespace in self._homes) else None
+        return found if found and (not found.namespace or found.namespace in self._namespaces) else None
 
     def quarantines_of(self, device: DeviceId) -> list[Quarantine]:
         return [q for q in self.quarantines.get(device.pool, ()) if q.record.device == device]
@@ -35,15 +35,15 @@ class HealthTracker:
     def pool_changed(self, pool: Pool) -> None:
         faulty = pool.faulty()
         if faulty or pool.id in self.quarantines:
-            self.unwell.add(pool.id)
-        for device in {DeviceId(pool.id, name) for name in faulty} | {d for d in self.sighted if d.pool == pool.id}:
-            item = self._inventory.find(device)
+            self.dirty_pools.add(pool.id)
+        for device in {DeviceId(pool.id, name) for name in faulty} | {d for d in self.due if d.pool == pool.id}:
+            device_info = self._inventory.find(device)
             if any(not q.record.ended for q in self.quarantines_of(device)):
-                self.sighted.pop(device, None)
-            elif record := quarantine.review(self.sighted.get(device), device, item):
-                self.sighted[device] = record
+                self.due.pop(device, None)
+            elif record := quarantine.review(self.due.get(device), device, device_info):
+                self.due[device] = record
             else:
-                self.sighted.pop(device, None)
+                self.due.pop(device, None)
 
     def quarantine_changed(self, old: Quarantine | None, new: Quarantine | None) -> None:
         old, new = self.owned(old), self.owned(new)
@@ -52,19 +52,24 @@ class HealthTracker:
                 link(self.quarantines, owned.record.device.pool, owned, present)
         if changed := new or old:
             device = changed.record.device
-            self._inventory.hear((changed.namespace, device), ((device, new.record),) if new else ())
-            self.unwell.add(device.pool)
+            self._inventory.set_signals((changed.namespace, device), ((device, new.record),) if new else ())
+            self.dirty_pools.add(device.pool)
 
     def claim_changed(self, key: ClaimKey, old: Claim | None, new: Claim | None) -> None:
         self.quarantine_changed(old.quarantine if old else None, new.quarantine if new else None)
-        held = {pick.device for pick in new.picks or ()} if new else set()
+        held = {result.device for result in new.results or ()} if new else set()
         statuses = [s for s in new.statuses if s.conditions and s.device in held] if new else []
-        self._inventory.hear(key, tuple([(status.device, status.conditions) for status in statuses]))
+        self._inventory.set_signals(key, tuple([(status.device, status.conditions) for status in statuses]))
         if old and not self.owned(old.quarantine):
-            for pick in old.picks or ():
-                if pick.exclusive and not pick.admin and pick.device not in held and self.quarantines_of(pick.device):
-                    self.lapsed.add(pick.device)
-                    self.unwell.add(pick.device.pool)
+            for result in old.results or ():
+                if (
+                    result.exclusive
+                    and not result.admin
+                    and result.device not in held
+                    and self.quarantines_of(result.device)
+                ):
+                    self.lapsed.add(result.device)
+                    self.dirty_pools.add(result.device.pool)
 
     def pod_changed(self, uid: str, pod: Pod | None) -> None:
         findings: list[tuple[DeviceId, Finding]] = []
@@ -76,7 +81,7 @@ class HealthTracker:
             elif devices and report.health == health.UNHEALTHY:
                 names = ", ".join(map(str, devices))
                 ambiguous.append(f"pod {pod} reports {report.resource_id} Unhealthy, which could be any of {names}")
-        self._inventory.hear(uid, tuple(findings))
+        self._inventory.set_signals(uid, tuple(findings))
         if ambiguous:
             self.ambiguous[uid] = ambiguous
         else:

@@ -23,15 +23,15 @@ class NominatedPods:
         if after:
             self._by_pod[uid] = after
         for node in before.keys() - after.keys():
-            self._cluster.grown.add(node)
+            self._cluster.dirty_nodes.add(node)
             if self._cluster.quotas.limit(namespace := before[node].pod.namespace):
-                self._cluster.eased.add(namespace)
+                self._cluster.dirty_namespaces.add(namespace)
 
     def against(self, pod: Pod) -> list[PodInfo]:
         return [
             hold
             for uid, holds in self._by_pod.items()
-            if uid != pod.uid and uid not in self._cluster.ledger.holdings
+            if uid != pod.uid and uid not in self._cluster.ledger.pod_infos
             for hold in holds.values()
-            if hold.pod.traits.priority >= pod.traits.priority
+            if hold.pod.attributes.priority >= pod.attributes.priority
         ]

@@ -26,26 +26,26 @@ class Inventory:
         self,
         rules: tuple[Rule, ...],
         classes: Mapping[str, DeviceClass],
-        restocked: Callable[[Pool, set[str]], None],
-        reassessed: Callable[[Pool, set[str]], None],
+        slices_changed: Callable[[Pool, set[str]], None],
+        health_changed: Callable[[Pool, set[str]], None],
     ) -> None:
-        """`restocked` hears when a pool's slices change, and `reassessed` when only its health does.
+        """`slices_changed` hears when a pool's slices change, and `health_changed` when only its health does.
 
         Both are given the nodes that it reaches, or reached.
         """
         self.pools: dict[PoolId, Pool] = {}
         self._rules, self._classes = rules, classes
-        self._restocked, self._reassessed = restocked, reassessed
+        self._pool_slices_changed, self._pool_health_changed = slices_changed, health_changed
         self._slices: dict[PoolId, dict[str, Slice]] = {}
         self._by_node: dict[str, set[PoolId]] = {}
         self._taint_rules: dict[str, set[TaintRule]] = {}  # By pool name, which may be empty.
-        self._statements: dict[Hashable, Signals] = {}
-        self._words: dict[PoolId, set[tuple[str, Hashable, HealthSignal]]] = {}
+        self._signals_by_source: dict[Hashable, Signals] = {}
+        self._signals_by_pool: dict[PoolId, set[tuple[str, Hashable, HealthSignal]]] = {}
 
     def find(self, device: DeviceId) -> DeviceInfo:
         pool = self.pools.get(device.pool)
-        item = pool and (pool.overlay.get(device.name) or pool.listed(device.name))
-        return item or pools.unlisted(device, self._rules)
+        device_info = pool and (pool.overlay.get(device.name) or pool.listed(device.name))
+        return device_info or pools.unlisted(device, self._rules)
 
     def uses(self, device: DeviceId) -> tuple[DeviceUse, ...]:
         pool = self.pools.get(device.pool)
@@ -58,14 +58,21 @@ class Inventory:
     def devices(self) -> Iterator[DeviceId]:
         """Those that are listed, and those that are only held or reported."""
         for pool in self.pools.values():
-            listed = [name for shelf in pool.shelves for name in shelf.catalog.by_name]
+            listed = [name for slice_info in pool.slice_infos for name in slice_info.device_set.by_name]
             yield from (DeviceId(pool.id, name) for name in dict.fromkeys((*listed, *pool.uses, *pool.overlay)))
 
     def unmapped_drivers(self) -> list[str]:
-        catalogs = {shelf.catalog for pool in self.pools.values() for shelf in pool.shelves}
-        return sorted({item.device.driver for c in catalogs for item in c.items if item.terms.worth is None})
+        device_sets = {slice_info.device_set for pool in self.pools.values() for slice_info in pool.slice_infos}
+        return sorted(
+            {
+                device_info.device.driver
+                for c in device_sets
+                for device_info in c.items
+                if device_info.config.mappings is None
+            }
+        )
 
-    def shelves_for(self, node: Node) -> tuple[SliceInfo, ...]:
+    def slices_for(self, node: Node) -> tuple[SliceInfo, ...]:
         ids = self._by_node.get(node.name, set()) | self._by_node.get(ANYWHERE, set())
         return pools.in_allocator_order((self.pools[pool] for pool in ids), node)
 
@@ -77,7 +84,7 @@ class Inventory:
         self._rules = rules
         for pool_id in list(self.pools):
             if pool_id in self.pools:
-                self._restock(pool_id, self.nodes_of(pool_id))
+                self._rebuild_pool(pool_id, self.nodes_of(pool_id))
             yield
 
     def slice_changed(self, old: Slice | None, new: Slice | None) -> None:
@@ -87,26 +94,26 @@ class Inventory:
         if new:
             self._slices.setdefault(new.pool, {})[new.name] = new
         for pool_id, nodes in before.items():
-            self._restock(pool_id, nodes)
+            self._rebuild_pool(pool_id, nodes)
 
-    def _restock(self, pool_id: PoolId, before: set[str]) -> None:
+    def _rebuild_pool(self, pool_id: PoolId, before: set[str]) -> None:
         after = self.nodes_of(pool_id)
         for node in before ^ after:
             link(self._by_node, node, pool_id, node in after)
         pool = self._pool(pool_id)
-        pool.stock(self._slices.get(pool_id, {}).values(), self._rules)
+        pool.set_slices(self._slices.get(pool_id, {}).values(), self._rules)
         self._assess(pool)
-        self._restocked(pool, before | after)
+        self._pool_slices_changed(pool, before | after)
         self._forget_if_empty(pool)
 
     def count_uses(self, claim: Claim, present: bool, placeholder: bool) -> None:
-        for pick in claim.picks or ():
-            if pick.admin:
+        for result in claim.results or ():
+            if result.admin:
                 continue
-            pool, name = self._pool(pick.device.pool), pick.device.name
+            pool, name = self._pool(result.device.pool), result.device.name
             uses = pool.uses.pop(name, ())
             if present:
-                uses += (DeviceUse(claim.key, None if pick.exclusive else pick.consumed or {}, placeholder),)
+                uses += (DeviceUse(claim.key, None if result.exclusive else result.consumed or {}, placeholder),)
             else:
                 uses = tuple([use for use in uses if use.claim != claim.key])
             if uses:
@@ -127,22 +134,22 @@ class Inventory:
         if any(rule.device_class for rules in self._taint_rules.values() for rule in rules):
             self._reassess(list(self.pools))
 
-    def hear(self, speaker: Hashable, statement: Signals) -> None:
-        """Replaces all that `speaker` said before."""
-        earlier = self._statements.pop(speaker, ())
-        if statement:
-            self._statements[speaker] = statement
-        if statement != earlier:
-            for said, present in ((earlier, False), (statement, True)):
-                for device, word in said:
-                    link(self._words, device.pool, (device.name, speaker, word), present)
-            self._reassess({device.pool for device, _ in earlier + statement})
+    def set_signals(self, source: Hashable, signals: Signals) -> None:
+        """Replaces all that `source` said before."""
+        earlier = self._signals_by_source.pop(source, ())
+        if signals:
+            self._signals_by_source[source] = signals
+        if signals != earlier:
+            for listed, present in ((earlier, False), (signals, True)):
+                for device, signal in listed:
+                    link(self._signals_by_pool, device.pool, (device.name, source, signal), present)
+            self._reassess({device.pool for device, _ in earlier + signals})
 
     def _reassess(self, pool_ids: Iterable[PoolId]) -> None:
         for pool_id in pool_ids:
             pool = self._pool(pool_id)
             self._assess(pool)
-            self._reassessed(pool, self.nodes_of(pool_id))
+            self._pool_health_changed(pool, self.nodes_of(pool_id))
             self._forget_if_empty(pool)
 
     def _assess(self, pool: Pool) -> None:
@@ -153,16 +160,18 @@ class Inventory:
 
         rules = [*self._taint_rules.get(pool.id.name, ()), *self._taint_rules.get("", ())]
         for rule in sorted(rules, key=lambda rule: rule.name):
-            for name in [rule.device] if rule.device else [n for s in pool.shelves for n in s.catalog.by_name]:
-                item = current(name)
-                if item.listed and health.rule_selects(rule, DeviceId(pool.id, name), item.device, self._classes):
-                    overlay[name] = _tainted(item, rule)
-        for name, _, word in self._words.get(pool.id, ()):
-            item = current(name)
-            if findings := _findings(word, item):
-                overlay[name] = item._replace(findings=(*item.findings, *findings))
+            for name in [rule.device] if rule.device else [n for s in pool.slice_infos for n in s.device_set.by_name]:
+                device_info = current(name)
+                if device_info.listed and health.rule_selects(
+                    rule, DeviceId(pool.id, name), device_info.device, self._classes
+                ):
+                    overlay[name] = _tainted(device_info, rule)
+        for name, _, signal in self._signals_by_pool.get(pool.id, ()):
+            device_info = current(name)
+            if findings := _findings(signal, device_info):
+                overlay[name] = device_info._replace(findings=(*device_info.findings, *findings))
         pool.overlay = overlay
-        pool.plain = all(map(_is_beside_the_point, overlay.values()))
+        pool.unaffected = all(map(_leaves_allocation_alone, overlay.values()))
 
     def _pool(self, pool_id: PoolId) -> Pool:
         if pool_id not in self.pools:
@@ -170,27 +179,31 @@ class Inventory:
         return self.pools[pool_id]
 
     def _forget_if_empty(self, pool: Pool) -> None:
-        if not (pool.shelves or pool.uses or pool.id in self._words):
+        if not (pool.slice_infos or pool.uses or pool.id in self._signals_by_pool):
             self.pools.pop(pool.id, None)
             self._slices.pop(pool.id, None)
 
 
-def _tainted(item: DeviceInfo, rule: TaintRule) -> DeviceInfo:
+def _tainted(device_info: DeviceInfo, rule: TaintRule) -> DeviceInfo:
     taints = (rule.taint,) if rule.taint else ()
     if rule.quarantine:
-        return item._replace(withheld=item.withheld + taints)
-    findings = health.from_taints(taints, item.terms)
-    return item._replace(taints=item.taints + taints, findings=(*item.findings, *findings))
+        return device_info._replace(withheld=device_info.withheld + taints)
+    findings = health.from_taints(taints, device_info.config)
+    return device_info._replace(taints=device_info.taints + taints, findings=(*device_info.findings, *findings))
 
 
-def _findings(word: HealthSignal, item: DeviceInfo) -> list[Finding]:
-    if isinstance(word, Finding):
-        return [word]
-    return health.from_quarantine(word) if isinstance(word, Record) else health.from_conditions(word, item.terms)
+def _findings(signal: HealthSignal, device_info: DeviceInfo) -> list[Finding]:
+    if isinstance(signal, Finding):
+        return [signal]
+    return (
+        health.from_quarantine(signal)
+        if isinstance(signal, Record)
+        else health.from_conditions(signal, device_info.config)
+    )
 
 
-def _is_beside_the_point(item: DeviceInfo) -> bool:
+def _leaves_allocation_alone(device_info: DeviceInfo) -> bool:
     """Pods and claims speak only of devices that they hold, and nobody else can pick an exclusive one."""
-    return not (item.taints or item.withheld or item.fault) and not (
-        item.device.shareable and item.health.state == health.HEALTHY
+    return not (device_info.taints or device_info.withheld or device_info.fault) and not (
+        device_info.device.shareable and device_info.health.state == health.HEALTHY
     )

@@ -20,121 +20,121 @@ class _DeviceLayout:
 
 
 class Ledger:
-    """A pod has at most one holding, keyed by its UID, and `post` swaps it in a single step.
+    """A pod has at most one holding, keyed by its UID, and `set_pod` swaps it in a single step.
 
     So no reader ever sees a pod counted twice, or between two places. Pods on a node that is not
     listed keep their holdings, which are there when the node returns.
     """
 
-    def __init__(self, policy: Policy, inventory: Inventory, quotas: Quotas, grew: Callable[[str], None]) -> None:
-        """`grew` hears of each node that may now take a pod that it could not take before."""
-        self.holdings: dict[str, PodInfo] = {}
+    def __init__(self, policy: Policy, inventory: Inventory, quotas: Quotas, node_freed: Callable[[str], None]) -> None:
+        """`node_freed` hears of each node that may now take a pod that it could not take before."""
+        self.pod_infos: dict[str, PodInfo] = {}
         self.priorities: Counter[int] = Counter()
-        self._policy, self._inventory, self._quotas, self._grew = policy, inventory, quotas, grew
-        self._accounts: dict[str, NodeInfo] = {}
+        self._policy, self._inventory, self._quotas, self._node_freed = policy, inventory, quotas, node_freed
+        self._node_infos: dict[str, NodeInfo] = {}
         self._listed: dict[str, NodeInfo] = {}
-        self._unbalanced: set[NodeInfo] = set()
-        self._kinds: WeakValueDictionary[object, _DeviceLayout] = WeakValueDictionary()
-        self._stamps = count(1)
+        self._dirty: set[NodeInfo] = set()
+        self._layouts: WeakValueDictionary[object, _DeviceLayout] = WeakValueDictionary()
+        self._generations = count(1)
 
     @property
-    def rooms(self) -> dict[str, NodeInfo]:
+    def node_infos(self) -> dict[str, NodeInfo]:
         """The listed nodes. Valid until the next `await`."""
-        self.balance()
+        self.recompute()
         return self._listed
 
-    def balance(self) -> None:
-        while self._unbalanced:
-            self._unbalanced.pop().balance()
+    def recompute(self) -> None:
+        while self._dirty:
+            self._dirty.pop().recompute()
 
-    def post(self, uid: str, new: PodInfo | None) -> None:
-        old = self.holdings.get(uid)
+    def set_pod(self, uid: str, new: PodInfo | None) -> None:
+        old = self.pod_infos.get(uid)
         if old:
-            room = self._accounts[old.node]
-            room.remove(uid)
-            self._note(room, old, -1)
+            node_info = self._node_infos[old.node]
+            node_info.remove(uid)
+            self._note(node_info, old, -1)
         if new:
-            self.holdings[uid] = new
-            room = self._account(new.node)
-            room.add(new)
-            self._note(room, new, 1)
+            self.pod_infos[uid] = new
+            node_info = self._node_info(new.node)
+            node_info.add(new)
+            self._note(node_info, new, 1)
         elif old:
-            del self.holdings[uid]
-        if holding := new or old:
-            self._quotas.post(holding.pod, new)
-        if old and (not new or _outlook(old) != _outlook(new)):
+            del self.pod_infos[uid]
+        if pod_info := new or old:
+            self._quotas.set_pod(pod_info.pod, new)
+        if old and (not new or _preemption_view(old) != _preemption_view(new)):
             self._forget_if_empty(old.node)
-            self._grew(old.node)
+            self._node_freed(old.node)
 
-    def _note(self, room: NodeInfo, holding: PodInfo, sign: int) -> None:
-        self._unbalanced.add(room)
-        priority = holding.pod.traits.priority
+    def _note(self, node_info: NodeInfo, pod_info: PodInfo, sign: int) -> None:
+        self._dirty.add(node_info)
+        priority = pod_info.pod.attributes.priority
         self.priorities[priority] += sign
         if not self.priorities[priority]:
             del self.priorities[priority]
 
     def adopt(self, policy: Policy) -> None:
         self._policy = policy
-        for room in self._accounts.values():
-            room.reserve, room.scoring = policy.reserve, policy.scoring
-            self._unbalanced.add(room)
+        for node_info in self._node_infos.values():
+            node_info.reserve, node_info.scoring = policy.reserve, policy.scoring
+            self._dirty.add(node_info)
 
     def node_changed(self, old: Node | None, new: Node | None) -> None:
         if new:
-            room = self._listed[new.name] = self._account(new.name)
-            room.node = new
-            self._unbalanced.add(room)
-            self.restock([new.name])
+            node_info = self._listed[new.name] = self._node_info(new.name)
+            node_info.node = new
+            self._dirty.add(node_info)
+            self.devices_changed([new.name])
         elif old:
             del self._listed[old.name]
             self._forget_if_empty(old.name)
 
-    def restock(self, nodes: Iterable[str]) -> None:
+    def devices_changed(self, nodes: Iterable[str]) -> None:
         """The devices that these nodes reach, or their health, have changed."""
-        for room in self._reached(nodes):
-            self._furnish(room)
-            self._grew(room.node.name)
+        for node_info in self._reached(nodes):
+            self._attach_devices(node_info)
+            self._node_freed(node_info.node.name)
 
-    def restamp(self, nodes: Iterable[str]) -> None:
+    def allocations_changed(self, nodes: Iterable[str]) -> None:
         """Devices that these nodes reach were taken or released, which can change a pick either way."""
-        for room in self._reached(nodes):
-            room.stamp = next(self._stamps)
-            self._grew(room.node.name)
+        for node_info in self._reached(nodes):
+            node_info.generation = next(self._generations)
+            self._node_freed(node_info.node.name)
 
-    def imagine(self, node: Node) -> NodeInfo:
+    def preview(self, node: Node) -> NodeInfo:
         """The room of a node that the scheduler has shown us before the watch did."""
-        room = self._blank(node)
-        self._furnish(room)
-        account = self._accounts.get(node.name)
-        return room.copy(plus=account.holders.values() if account else ())
+        node_info = self._blank(node)
+        self._attach_devices(node_info)
+        known = self._node_infos.get(node.name)
+        return node_info.copy(plus=known.holders.values() if known else ())
 
     def _reached(self, nodes: Iterable[str]) -> Sequence[NodeInfo]:
         if ANYWHERE in nodes:
             return list(self._listed.values())
         return [self._listed[name] for name in nodes if name in self._listed]
 
-    def _furnish(self, room: NodeInfo) -> None:
-        shelves = self._inventory.shelves_for(room.node)
-        extended = frozenset(name for name, amount in room.node.allocatable.items() if amount and "/" in name)
-        description = (extended, *((shelf.catalog, shelf.pool.plain) for shelf in shelves))
-        room.scene = NodeDevices(shelves)
-        room.kind = self._kinds.setdefault(description, _DeviceLayout())
-        room.stamp = next(self._stamps)
+    def _attach_devices(self, node_info: NodeInfo) -> None:
+        slice_infos = self._inventory.slices_for(node_info.node)
+        extended = frozenset(name for name, amount in node_info.node.allocatable.items() if amount and "/" in name)
+        description = (extended, *((slice_info.device_set, slice_info.pool.unaffected) for slice_info in slice_infos))
+        node_info.node_devices = NodeDevices(slice_infos)
+        node_info.layout = self._layouts.setdefault(description, _DeviceLayout())
+        node_info.generation = next(self._generations)
 
-    def _account(self, name: str) -> NodeInfo:
-        if name not in self._accounts:
-            self._accounts[name] = self._blank(Node(name, {}, {}, ()))
-        return self._accounts[name]
+    def _node_info(self, name: str) -> NodeInfo:
+        if name not in self._node_infos:
+            self._node_infos[name] = self._blank(Node(name, {}, {}, ()))
+        return self._node_infos[name]
 
     def _blank(self, node: Node) -> NodeInfo:
         return NodeInfo(node, self._policy.reserve, self._policy.scoring)
 
     def _forget_if_empty(self, name: str) -> None:
-        if name not in self._listed and not self._accounts[name].holders:
-            self._unbalanced.discard(self._accounts.pop(name))
+        if name not in self._listed and not self._node_infos[name].holders:
+            self._dirty.discard(self._node_infos.pop(name))
 
 
-def _outlook(holding: PodInfo) -> tuple[object, ...]:
+def _preemption_view(pod_info: PodInfo) -> tuple[object, ...]:
     """What a waiting pod cares about: the room taken, and whether its holder could be evicted."""
-    pod = holding.pod
-    return holding.node, holding.total, holding.state, pod.terminating, pod.ready, pod.traits
+    pod = pod_info.pod
+    return pod_info.node, pod_info.total, pod_info.state, pod.terminating, pod.ready, pod.attributes

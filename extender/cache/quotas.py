@@ -23,11 +23,11 @@ class _QuotaUsage:
     paid: dict[ClaimKey, Amounts] = field(default_factory=dict)
     sharers: Counter[ClaimKey] = field(default_factory=Counter)
 
-    def count(self, holding: PodInfo, sign: int) -> None:
-        if not quota.covers(self.quota, holding.pod):
+    def count(self, pod_info: PodInfo, sign: int) -> None:
+        if not quota.covers(self.quota, pod_info.pod):
             return
-        quantity.add(self.used, holding.total, sign)
-        for claim, counts in holding.devices:  # A shared claim is charged once.
+        quantity.add(self.used, pod_info.total, sign)
+        for claim, counts in pod_info.devices:  # A shared claim is charged once.
             quantity.add(self.devices, self.paid.pop(claim, {}), -1)
             self.sharers[claim] += sign
             if self.sharers[claim]:
@@ -38,68 +38,70 @@ class _QuotaUsage:
 
 
 class Quotas:
-    def __init__(self, policy: Policy, eased: Callable[[str], None]) -> None:
-        """`eased` hears of each namespace whose quota may now admit more."""
-        self._eased = eased
+    def __init__(self, policy: Policy, namespace_changed: Callable[[str], None]) -> None:
+        """`namespace_changed` hears of each namespace whose quota may now admit more."""
+        self._namespace_changed = namespace_changed
         self.reset(policy)
 
     def reset(self, policy: Policy) -> None:
         """Forgets every quota and holding, for the caller to post again."""
         self._enforced = policy.enforces_quota
         self._device_names = set(policy.class_names.values())
-        self._books: dict[str, dict[str, _QuotaUsage]] = {}
-        self._holdings: dict[str, dict[str, PodInfo]] = {}
+        self._usages: dict[str, dict[str, _QuotaUsage]] = {}
+        self._pod_infos: dict[str, dict[str, PodInfo]] = {}
 
-    def post(self, pod: Pod, new: PodInfo | None) -> None:
+    def set_pod(self, pod: Pod, new: PodInfo | None) -> None:
         if not self._enforced:
             return
-        holdings = self._holdings.setdefault(pod.namespace, {})
-        old = holdings.pop(pod.uid, None)
+        pod_infos = self._pod_infos.setdefault(pod.namespace, {})
+        old = pod_infos.pop(pod.uid, None)
         if new:
-            holdings[pod.uid] = new
-        elif not holdings:
-            del self._holdings[pod.namespace]
-        for book in self._books.get(pod.namespace, {}).values():
+            pod_infos[pod.uid] = new
+        elif not pod_infos:
+            del self._pod_infos[pod.namespace]
+        for usage in self._usages.get(pod.namespace, {}).values():
             if old:
-                book.count(old, -1)
+                usage.count(old, -1)
             if new:
-                book.count(new, 1)
-            if old and not (new and (old.total, old.devices, old.pod.traits) == (new.total, new.devices, pod.traits)):
-                self._eased(pod.namespace)
+                usage.count(new, 1)
+            if old and not (
+                new and (old.total, old.devices, old.pod.attributes) == (new.total, new.devices, pod.attributes)
+            ):
+                self._namespace_changed(pod.namespace)
 
     def quota_changed(self, old: Quota | None, new: Quota | None) -> None:
         changed = new or old
         if not (self._enforced and changed):
             return
-        books = self._books.setdefault(changed.namespace, {})
-        books.pop(changed.name, None)
+        usages = self._usages.setdefault(changed.namespace, {})
+        usages.pop(changed.name, None)
         if new:
-            book = books[new.name] = _QuotaUsage(new)
-            for holding in self._holdings.get(new.namespace, {}).values():
-                book.count(holding, 1)
-        if not books:
-            del self._books[changed.namespace]
-        self._eased(changed.namespace)
+            usage = usages[new.name] = _QuotaUsage(new)
+            for pod_info in self._pod_infos.get(new.namespace, {}).values():
+                usage.count(pod_info, 1)
+        if not usages:
+            del self._usages[changed.namespace]
+        self._namespace_changed(changed.namespace)
 
     def limit(self, namespace: str) -> bool:
-        return namespace in self._books
+        return namespace in self._usages
 
-    def allowances(self, pod: Pod, promised: Iterable[PodInfo] = ()) -> list[QuotaLine]:
+    def quota_lines(self, pod: Pod, promised: Iterable[PodInfo] = ()) -> list[QuotaLine]:
         """What is left for this pod, leaving out its own holding and counting what is promised to others."""
-        if pod.namespace not in self._books:
+        if pod.namespace not in self._usages:
             return []
-        own = self._holdings.get(pod.namespace, {}).get(pod.uid)
-        others = [holding for holding in promised if holding.pod.namespace == pod.namespace]
+        own = self._pod_infos.get(pod.namespace, {}).get(pod.uid)
+        others = [pod_info for pod_info in promised if pod_info.pod.namespace == pod.namespace]
         lines = []
-        for _, book in sorted(self._books[pod.namespace].items()):
-            if not quota.covers(book.quota, pod):
+        for _, usage in sorted(self._usages[pod.namespace].items()):
+            if not quota.covers(usage.quota, pod):
                 continue
             if own:
-                book = _QuotaUsage(
-                    book.quota, dict(book.used), dict(book.devices), dict(book.paid), book.sharers.copy()
+                usage = _QuotaUsage(
+                    usage.quota, dict(usage.used), dict(usage.devices), dict(usage.paid), usage.sharers.copy()
                 )
-                book.count(own, -1)
-            ahead = [holding for holding in others if quota.covers(book.quota, holding.pod)]
-            for line in quota.allowances(book.quota, book.used, book.devices, book.paid, self._device_names):
+                usage.count(own, -1)
+            ahead = [pod_info for pod_info in others if quota.covers(usage.quota, pod_info.pod)]
+            for line in quota.quota_lines(usage.quota, usage.used, usage.devices, usage.paid, self._device_names):
                 lines.append(line._replace(used=line.used + sum(line.need(h.total, h.devices) for h in ahead)))
         return lines

@@ -20,7 +20,7 @@ FREE_RETRIES = 3
 
 class _Refusal(NamedTuple):
     node: str
-    quote: Outcomes
+    outcomes: Outcomes
     devices: Hashable
     resource: str
     free: int
@@ -39,7 +39,9 @@ class Refusals:
         self._cluster = cluster
         self._by_pod: LRUCache[str, _History] = LRUCache(MAX_PODS)
 
-    def record(self, pod: Pod, claims: Sequence[Claim], room: NodeInfo, quote: Outcomes, verdict: Verdict) -> None:
+    def record(
+        self, pod: Pod, claims: Sequence[Claim], node_info: NodeInfo, outcomes: Outcomes, verdict: Verdict
+    ) -> None:
         if not claims or verdict.reason is Reason.SHARED_CLAIM:  # Filter sees these for itself.
             return
         history = self._by_pod.setdefault(pod.uid, _History())
@@ -47,33 +49,35 @@ class Refusals:
             history.retries += 1  # We withhold the device, so the next pick will differ though nothing else does.
             return
         # Allocations made after this pod's had no say in its pick.
-        devices = self._devices(pod, room, before=max(claim.version for claim in claims))
+        devices = self._devices(pod, node_info, before=max(claim.version for claim in claims))
         resource = verdict.resource if verdict.reason is Reason.INSUFFICIENT else ""
-        free = self._cluster.ledger.rooms[room.node.name].free.get(resource, 0)
-        history.refusals.append(_Refusal(room.node.name, quote, (self._cluster.epoch, devices), resource, free))
+        free = self._cluster.ledger.node_infos[node_info.node.name].free.get(resource, 0)
+        history.refusals.append(
+            _Refusal(node_info.node.name, outcomes, (self._cluster.generation, devices), resource, free)
+        )
 
     def known(self, pod: Pod) -> dict[str, Outcomes]:
         history = self._by_pod.get(pod.uid)
         if not history:
             return {}
-        rooms = self._cluster.ledger.rooms
+        node_infos = self._cluster.ledger.node_infos
         return {
-            refusal.node: refusal.quote
+            refusal.node: refusal.outcomes
             for refusal in history.refusals
-            if (room := rooms.get(refusal.node))
-            and room.free.get(refusal.resource, 0) <= refusal.free
-            and (self._cluster.epoch, self._devices(pod, room)) == refusal.devices
+            if (node_info := node_infos.get(refusal.node))
+            and node_info.free.get(refusal.resource, 0) <= refusal.free
+            and (self._cluster.generation, self._devices(pod, node_info)) == refusal.devices
         }
 
     def forget(self, uid: str) -> None:
         self._by_pod.pop(uid, None)
 
-    def _devices(self, pod: Pod, room: NodeInfo, before: float = float("inf")) -> Hashable:
+    def _devices(self, pod: Pod, node_info: NodeInfo, before: float = float("inf")) -> Hashable:
         own, claims = pod.claim_keys(), self._cluster.claims.items
         return tuple(
             (
-                catalog,
-                pool.sound,
+                device_set,
+                pool.valid,
                 frozenset((n, i.taints, i.withheld) for n, i in pool.overlay.items() if i.taints or i.withheld),
                 frozenset(pool.faulty()),
                 frozenset(
@@ -83,5 +87,5 @@ class Refusals:
                     if use.placeholder or (use.claim not in own and claims[use.claim].version < before)
                 ),
             )
-            for pool, _, catalog, _ in room.scene.shelves
+            for pool, _, device_set, _ in node_info.node_devices.slice_infos
         )

@@ -40,13 +40,13 @@ class Store(Generic[K, T]):
 class WorkQueue(Generic[K]):
     """Keys that a controller has yet to look at."""
 
-    def __init__(self, bell: asyncio.Event | None = None) -> None:
-        self.bell = bell or asyncio.Event()
+    def __init__(self, wakeup: asyncio.Event | None = None) -> None:
+        self.wakeup = wakeup or asyncio.Event()
         self._keys: set[K] = set()
 
     def add(self, key: K) -> None:
         self._keys.add(key)
-        self.bell.set()
+        self.wakeup.set()
 
     def discard(self, key: K) -> None:
         self._keys.discard(key)
@@ -58,11 +58,11 @@ class WorkQueue(Generic[K]):
         """Until there is something to take, or for this long."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self.bell.wait()
+                await self.wakeup.wait()
 
     def take(self) -> set[K]:
         keys, self._keys = self._keys, set()
-        self.bell.clear()
+        self.wakeup.clear()
         return keys
 
 

@@ -42,12 +42,14 @@ class Setback:
     """Failed nominations to one node. They bar it until it has more room or other devices."""
 
     free: dict[str, int]
-    stamp: int
+    generation: int
     strikes: int = 0
     unanswered: bool = False
 
-    def stands(self, room: NodeInfo) -> bool:
-        return room.stamp == self.stamp and all(amount <= self.free.get(n, 0) for n, amount in room.free.items())
+    def stands(self, node_info: NodeInfo) -> bool:
+        return node_info.generation == self.generation and all(
+            amount <= self.free.get(n, 0) for n, amount in node_info.free.items()
+        )
 
 
 @dataclass(slots=True)
@@ -79,17 +81,17 @@ class Waiter:
     def remind(self, when: float) -> None:
         self.alarm = min(when, self.alarm or when)
 
-    def bars(self, room: NodeInfo) -> bool:
-        setback = self.setbacks.get(room.node.name)
-        return bool(setback and (setback.strikes >= MAX_STRIKES or setback.unanswered) and setback.stands(room))
+    def bars(self, node_info: NodeInfo) -> bool:
+        setback = self.setbacks.get(node_info.node.name)
+        return bool(setback and (setback.strikes >= MAX_STRIKES or setback.unanswered) and setback.stands(node_info))
 
-    def set_back(self, room: NodeInfo, outcome: Outcome, since: float) -> None:
-        setback = self.setbacks.pop(room.node.name, None)
-        if not (setback and setback.stands(room)):
-            setback = Setback(room.free, room.stamp)
+    def set_back(self, node_info: NodeInfo, outcome: Outcome, since: float) -> None:
+        setback = self.setbacks.pop(node_info.node.name, None)
+        if not (setback and setback.stands(node_info)):
+            setback = Setback(node_info.free, node_info.generation)
         setback.strikes += MAX_STRIKES if outcome is Outcome.RULED_OUT else 1
         setback.unanswered = self.heard < since
-        self.setbacks[room.node.name] = setback
+        self.setbacks[node_info.node.name] = setback
         if len(self.setbacks) > MAX_SETBACKS:
             del self.setbacks[next(iter(self.setbacks))]
 

@@ -29,8 +29,12 @@ def command(node: str | None, driver: str | None, state: str | None, form: str, 
     """Show each device with its holders, worth and health."""
     cluster = Source(**source).load([kinds.TAINT_RULE]).cluster
     everything = describe_all(cluster)
-    room = cluster.ledger.rooms.get(node or "")
-    reached = {(s.pool.id, name) for s in room.scene.shelves for name in s.catalog.by_name} if room else set()
+    node_info = cluster.ledger.node_infos.get(node or "")
+    reached = (
+        {(s.pool.id, name) for s in node_info.node_devices.slice_infos for name in s.device_set.by_name}
+        if node_info
+        else set()
+    )
     report = {
         "devices": [
             described
@@ -41,7 +45,7 @@ def command(node: str | None, driver: str | None, state: str | None, form: str, 
         ],
         "unmappedDrivers": cluster.inventory.unmapped_drivers(),
         "healthSources": sorted({f.source for device in everything for f in cluster.inventory.find(device).findings}),
-        "ambiguousReports": sorted(line for lines in cluster.reports.ambiguous.values() for line in lines),
+        "ambiguousReports": sorted(line for lines in cluster.health.ambiguous.values() for line in lines),
     }
     if form == "json":
         output.print_json(report)
@@ -52,31 +56,33 @@ def command(node: str | None, driver: str | None, state: str | None, form: str, 
 def describe_all(cluster: Cluster) -> dict[DeviceId, Json]:
     held: dict[DeviceId, list[tuple[Claim, DeviceResult]]] = {device: [] for device in cluster.inventory.devices()}
     for _, claim in sorted(cluster.claims.items.items()):
-        for pick in () if cluster.reports.owned(claim.quarantine) else claim.picks or ():
-            held.setdefault(pick.device, []).append((claim, pick))
+        for result in () if cluster.health.owned(claim.quarantine) else claim.results or ():
+            held.setdefault(result.device, []).append((claim, result))
     return {device: _describe(cluster, device, held[device]) for device in sorted(held)}
 
 
 def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, DeviceResult]]) -> Json:
-    item = cluster.inventory.find(device)
-    holders = [holder for claim, pick in held for holder in _holders(cluster, claim, pick)]
+    device_info = cluster.inventory.find(device)
+    holders = [holder for claim, result in held for holder in _holders(cluster, claim, result)]
     pool = cluster.inventory.pools.get(device.pool)
-    homes = [s.source.node for s in pool.shelves if device.name in s.catalog.by_name] if pool else []
+    homes = [s.source.node for s in pool.slice_infos if device.name in s.device_set.by_name] if pool else []
     identity = {k: v for claim, _ in held for s in claim.statuses if s.device == device for k, v in s.identity.items()}
     for fact, names in claims.IDENTITY_ATTRIBUTES.items():
         for name in names:
-            if (value := item.device.attributes.get(f"{device.pool.driver}/{name}")) is not None:
+            if (value := device_info.device.attributes.get(f"{device.pool.driver}/{name}")) is not None:
                 identity[fact] = str(value)
-    found = next((q for q in cluster.reports.quarantines_of(device) if not q.record.ended), None)
+    found = next((q for q in cluster.health.quarantines_of(device) if not q.record.ended), None)
     return {
         **device.to_json(),
         "node": next(filter(None, (*homes, *(holder["node"] for holder in holders))), None),
-        "listed": item.listed,
-        "worth": None if item.terms.worth is None else resource_mappings.describe(item.terms.worth),
-        "accounting": "mirrored" if item.terms.mirrored else "additive",
-        "health": item.health.state,
-        "source": item.health.source or None,
-        "message": item.health.message,
+        "listed": device_info.listed,
+        "worth": None
+        if device_info.config.mappings is None
+        else resource_mappings.describe(device_info.config.mappings),
+        "accounting": "mirrored" if device_info.config.mirrored else "additive",
+        "health": device_info.health.state,
+        "source": device_info.health.source or None,
+        "message": device_info.health.message,
         "quarantine": found
         and {
             "method": "Placeholder" if found.namespace else "TaintRule",
@@ -89,15 +95,15 @@ def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, Device
     }
 
 
-def _holders(cluster: Cluster, claim: Claim, pick: DeviceResult) -> list[Json]:
+def _holders(cluster: Cluster, claim: Claim, result: DeviceResult) -> list[Json]:
     users = (cluster.pods.items[uid] for uid in cluster.users.get(claim.key, ()))
     pods = sorted(
         (p for p in users if not p.finished and (p.node or any(map(p.is_consumer, claim.consumers)))), key=str
     )
     share = {
         "claim": "/".join(claim.key),
-        "adminAccess": pick.admin,
-        "consumed": quantity.spell_all(pick.consumed or {}),
+        "adminAccess": result.admin,
+        "consumed": quantity.format_amounts(result.consumed or {}),
     }
     return [{"pod": str(pod), "node": pod.node or None, **share} for pod in pods] or [
         {"pod": None, "node": None, **share}

@@ -24,7 +24,7 @@ _HOLDERS_SHOWN = 5
 _DOUBTS = {
     forecast.SELECTOR: "a selector cannot be evaluated",
     forecast.ORDER: "this Kubernetes version walks slices in no fixed order",
-    forecast.BOUND: "the search passed its bound",
+    forecast.SEARCH_LIMIT: "the search passed its bound",
 }
 
 
@@ -39,7 +39,7 @@ def command(name: str, only: tuple[str, ...], form: str, **source: Any) -> None:
     Exits 0 if a node fits, 1 if none does, and 2 on bad input. A bound pod is judged as if it were new.
     """
     cluster, namespace, _ = Source(**source).load([kinds.TAINT_RULE, kinds.TEMPLATE, kinds.QUOTA, kinds.BUDGET])
-    if unknown := [node for node in only if node not in cluster.ledger.rooms]:
+    if unknown := [node for node in only if node not in cluster.ledger.node_infos]:
         raise Malformed(f"there is no node {unknown[0]}")
     report = explain(cluster, find_pod(cluster, name, namespace), only)
     if form == "json":
@@ -62,16 +62,20 @@ def explain(cluster: Cluster, pod: Pod, only: tuple[str, ...] = ()) -> Json:
     desk = Desk(cluster)
     desk.resume()
     pod, claims = _with_claims(cluster, pod)
-    rooms = desk.as_seen_by(pod, [cluster.ledger.rooms[name] for name in sorted(set(only or cluster.ledger.rooms))])
+    node_infos = desk.with_nominated_pods(
+        pod, [cluster.ledger.node_infos[name] for name in sorted(set(only or cluster.ledger.node_infos))]
+    )
     planner = desk.planner(pod, claims)
-    verdicts = planner.judge.verdicts(rooms)
+    verdicts = planner.evaluator.verdicts(node_infos)
     nodes, plans = [], []
-    for room, verdict in zip(rooms, verdicts, strict=True):
-        eligible = not pod.pending or pod.pending.constraints.admit(room.node)
-        plan = planner.plan(room) if verdict.reason and eligible else None
+    for node_info, verdict in zip(node_infos, verdicts, strict=True):
+        eligible = not pod.pending or pod.pending.constraints.admit(node_info.node)
+        plan = planner.plan(node_info) if verdict.reason and eligible else None
         plans += [plan] if plan else []
-        quota = [_quota_line(line, verdict.bill) for line in planner.judge.allowances]
-        nodes.append(_node(room, verdict) | {"eligible": eligible, "quota": quota, "preemption": _preemption(plan)})
+        quota = [_quota_line(line, verdict.cost) for line in planner.evaluator.quota_lines]
+        nodes.append(
+            _node(node_info, verdict) | {"eligible": eligible, "quota": quota, "preemption": _preemption(plan)}
+        )
     placeable = any(node["fits"] and node["eligible"] for node in nodes)
     best = None if placeable else min(plans, key=Plan.rank, default=None)
     return {"pod": str(pod), "nodes": nodes, "preemptionNode": best.node if best else None}
@@ -97,44 +101,46 @@ def _with_claims(cluster: Cluster, pod: Pod) -> tuple[Pod, list[Claim]]:
     return replace(pod, claims=tuple(refs)), list(claims.values())
 
 
-def _node(room: NodeInfo, verdict: Verdict) -> Json:
-    bill = verdict.bill
+def _node(node_info: NodeInfo, verdict: Verdict) -> Json:
+    cost = verdict.cost
     short = verdict.resource if verdict.reason is Reason.INSUFFICIENT else ""
-    holders = sorted(room.holders.values(), key=lambda h: (-h.total.get(short or "cpu", 0), str(h.pod)))
+    holders = sorted(node_info.holders.values(), key=lambda h: (-h.total.get(short or "cpu", 0), str(h.pod)))
     return {
-        "name": room.node.name,
+        "name": node_info.node.name,
         "fits": verdict.reason is None,
         "reason": verdict.reason,
-        "message": verdict.describe(room),
+        "message": verdict.describe(node_info),
         "resource": short or None,
-        "requests": quantity.spell_all(bill.total),
-        "statuses": claim_statuses.render(bill.entries),
-        "devices": [given.pick.device.to_json() for given in bill.given],
-        "uncertain": _DOUBTS.get(bill.doubt),
-        "free": quantity.spell_all({name: room.free.get(name, 0) for name, _ in bill.needs if name != "pods"}),
-        "holders": [_holder(holding) for holding in holders],
+        "requests": quantity.format_amounts(cost.total),
+        "statuses": claim_statuses.render(cost.entries),
+        "devices": [allocated.result.device.to_json() for allocated in cost.allocated],
+        "uncertain": _DOUBTS.get(cost.doubt),
+        "free": quantity.format_amounts(
+            {name: node_info.free.get(name, 0) for name, _ in cost.needs if name != "pods"}
+        ),
+        "holders": [_holder(pod_info) for pod_info in holders],
     }
 
 
-def _holder(holding: PodInfo) -> Json:
-    claimed = {name: amount - holding.requested.get(name, 0) for name, amount in holding.total.items()}
+def _holder(pod_info: PodInfo) -> Json:
+    claimed = {name: amount - pod_info.requested.get(name, 0) for name, amount in pod_info.total.items()}
     return {
-        "pod": str(holding.pod),
-        "priority": holding.pod.traits.priority,
-        "state": "terminating" if holding.pod.terminating else holding.state,
-        "requests": quantity.spell_all(holding.total),
-        "claimed": quantity.spell_all({name: amount for name, amount in claimed.items() if amount}),
+        "pod": str(pod_info.pod),
+        "priority": pod_info.pod.attributes.priority,
+        "state": "terminating" if pod_info.pod.terminating else pod_info.state,
+        "requests": quantity.format_amounts(pod_info.total),
+        "claimed": quantity.format_amounts({name: amount for name, amount in claimed.items() if amount}),
     }
 
 
-def _quota_line(line: QuotaLine, bill: PodCost) -> Json:
-    amounts = {"needs": line.need(bill.total, bill.devices), "used": line.used, "hard": line.hard}
-    spelled = {key: quantity.spell(line.resource, amount) for key, amount in amounts.items()}
+def _quota_line(line: QuotaLine, cost: PodCost) -> Json:
+    amounts = {"needs": line.need(cost.total, cost.devices), "used": line.used, "hard": line.hard}
+    formatted = {key: quantity.format_amount(line.resource, amount) for key, amount in amounts.items()}
     return {
         "name": line.quota,
         "resource": line.key,
-        **spelled,
-        "exceeded": line.exceeded_by(bill.total, bill.devices),
+        **formatted,
+        "exceeded": line.exceeded_by(cost.total, cost.devices),
     }
 
 

@@ -22,7 +22,7 @@ def command(form: str, **source: Any) -> None:
     It only reads, so it is safe to run before installing anything.
     """
     cluster = Source(**source).load().cluster
-    nodes = [describe(room) for _, room in sorted(cluster.ledger.rooms.items())]
+    nodes = [describe(node_info) for _, node_info in sorted(cluster.ledger.node_infos.items())]
     unmapped = cluster.inventory.unmapped_drivers()
     if form == "json":
         return output.print_json({"nodes": nodes, "unmappedDrivers": unmapped})
@@ -44,18 +44,25 @@ def command(form: str, **source: Any) -> None:
     return None
 
 
-def describe(room: NodeInfo) -> Json:
-    allocatable, over = room.node.allocatable, room.overcommitted()
+def describe(node_info: NodeInfo) -> Json:
+    allocatable, over = node_info.node.allocatable, node_info.overcommitted()
     resources = {}
-    for name in sorted({*allocatable, *room.used}):
-        if name in over or room.claimed(name) or (quantity.is_compute(name) and allocatable.get(name)):
+    for name in sorted({*allocatable, *node_info.used}):
+        if name in over or node_info.claimed(name) or (quantity.is_compute(name) and allocatable.get(name)):
             whole = allocatable.get(name, 0)
-            amounts = (whole, room.requested.get(name, 0), room.claimed(name), whole - room.used.get(name, 0))
-            spelled = {part: quantity.spell(name, amount) for part, amount in zip(_PARTS, amounts, strict=True)}
-            resources[name] = {**spelled, "overcommitted": name in over}
+            amounts = (
+                whole,
+                node_info.requested.get(name, 0),
+                node_info.claimed(name),
+                whole - node_info.used.get(name, 0),
+            )
+            formatted = {
+                part: quantity.format_amount(name, amount) for part, amount in zip(_PARTS, amounts, strict=True)
+            }
+            resources[name] = {**formatted, "overcommitted": name in over}
     return {
-        "name": room.node.name,
+        "name": node_info.node.name,
         "overcommitted": bool(over),
-        "pods": len(room.holders),
+        "pods": len(node_info.holders),
         "resources": resources,
     }

@@ -26,7 +26,7 @@ def command(name: str, kubeconfig: str | None, policy_file: str | None, namespac
     """
     device = quarantines.parse_device(name)
     snapshot = Source((), kubeconfig, policy_file, namespace).load([kinds.TAINT_RULE])
-    active = [q for q in snapshot.cluster.reports.quarantines_of(device) if not q.record.ended]
+    active = [q for q in snapshot.cluster.health.quarantines_of(device) if not q.record.ended]
     if report := quarantine.standing_report(snapshot.cluster.inventory.find(device)):
         raise output.Failure(f"{device} is still Unhealthy: {report.message}", 1)
     if not active:
@@ -42,7 +42,7 @@ def command(name: str, kubeconfig: str | None, policy_file: str | None, namespac
 async def _end(kubeconfig: str | None, snapshot: Snapshot, active: list[Quarantine]) -> None:
     async with calls.connect(kubeconfig) as api:
         for found in active:
-            device, place = found.record.device, objects.place_of(found, snapshot.taint_rules)
-            await objects.end(api, place, found, snapshot.cluster.inventory.is_held(device))
-            subject = place.reference(device, found.uid)
+            device, location = found.record.device, objects.location_of(found, snapshot.taint_rules)
+            await objects.end(api, location, found, snapshot.cluster.inventory.is_held(device))
+            subject = location.reference(device, found.uid)
             await api.post(*events.build(subject, "QuarantineEnded", f"device {device} was released", warning=False))

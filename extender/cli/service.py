@@ -71,7 +71,9 @@ async def run(settings: Settings, policy: Policy, started: float) -> None:
     async with calls.connect(settings.kubeconfig) as api, AsyncExitStack() as stack:
         service = Service(api, settings, policy)
         tls = settings.certificates.listening if settings.certificates else None
-        await _listen(stack, app.monitoring_app(service.context, service.census.scrape), settings.metrics_listen)
+        await _listen(
+            stack, app.monitoring_app(service.context, service.gauge_collector.scrape), settings.metrics_listen
+        )
         verbs = await _listen(
             stack, app.verbs_app(service.context, service.binder, settings.observe), settings.listen, tls
         )
@@ -102,13 +104,17 @@ class Service:
         self.cluster = Cluster(policy, [self.namespace])
         self.desk = Desk(self.cluster)
         self.discovery = Discovery(api)
-        self.gate = Readiness(tenure=LeaseFollower(settings.lease[1], settings.identity) if settings.lease else None)
+        self.readiness = Readiness(
+            lease_follower=LeaseFollower(settings.lease[1], settings.identity) if settings.lease else None
+        )
         self.metrics, events = Metrics(), Events(api.post)
-        self.quarantiner = Quarantiner(api, self.cluster, self.gate, events, self.namespace, self.discovery)
-        self.context = Context(api, self.desk, self.gate, self.metrics, events, self.quarantiner.withhold)
+        self.quarantiner = Quarantiner(api, self.cluster, self.readiness, events, self.namespace, self.discovery)
+        self.context = Context(api, self.desk, self.readiness, self.metrics, events, self.quarantiner.withhold)
         self.binder = Binder(self.context)
-        self.census = GaugeCollector(self.desk, self.gate, self.metrics, self.binder.statuses, settings.observe)
-        self.cluster.landed = self.census.note_landing
+        self.gauge_collector = GaugeCollector(
+            self.desk, self.readiness, self.metrics, self.binder.statuses, settings.observe
+        )
+        self.cluster.pod_bound = self.gauge_collector.note_binding
 
     async def check(self) -> None:
         """Fails, naming the cause, if we could not do our job on this cluster."""
@@ -130,27 +136,29 @@ class Service:
         )
 
     def jobs(self, started: float) -> list[Coroutine[Any, Any, object]]:
-        api, settings, gate = self.api, self.settings, self.gate
-        gate.informers = self._informers()
+        api, settings, readiness = self.api, self.settings, self.readiness
+        readiness.informers = self._informers()
         jobs: list[Coroutine[Any, Any, object]] = [
-            *(informer.run() for informer in gate.informers if informer.kind is not kinds.POD),
-            leadership.watch_pods(gate, started),
-            leadership.lead(gate, started, self._take_over),
+            *(informer.run() for informer in readiness.informers if informer.kind is not kinds.POD),
+            leadership.watch_pods(readiness, started),
+            leadership.lead(readiness, started, self._take_over),
             api.keep_fresh(),
             self.discovery.follow(lambda server: setattr(self.cluster, "minor", server.minor)),
             self.binder.sweep(),
         ]
         if settings.policy_file:
             load = partial(files.read_policy, settings.policy_file)
-            jobs.append(reloading.follow_policy(Path(settings.policy_file), load, self.cluster, gate, self.metrics))
+            jobs.append(
+                reloading.follow_policy(Path(settings.policy_file), load, self.cluster, readiness, self.metrics)
+            )
         if settings.certificates:
             jobs.append(reloading.follow_certificates(settings.certificates.files, settings.certificates.reload))
         if not settings.observe:
             events = self.context.events
             nominator = Nominator(api, self.desk, self.metrics)
-            preemptor = Preemptor(api, self.desk, gate, nominator, events, self.metrics)
-            waker = Waker(api, self.desk, gate, nominator, preemptor)
-            jobs += [events.run(), waker.run(), self.quarantiner.run(), backfill.run(api, self.cluster, gate)]
+            preemptor = Preemptor(api, self.desk, readiness, nominator, events, self.metrics)
+            waker = Waker(api, self.desk, readiness, nominator, preemptor)
+            jobs += [events.run(), waker.run(), self.quarantiner.run(), backfill.run(api, self.cluster, readiness)]
         return jobs
 
     def _informers(self) -> list[Informer]:
@@ -160,18 +168,20 @@ class Service:
                 kind,
                 self.cluster.stores[kind.name],
                 partial(self.discovery.path, kind),
-                odd=self.metrics.skipped.labels(kind.name).inc,
+                on_unreadable=self.metrics.skipped.labels(kind.name).inc,
             )
             for kind in WATCHED
         ]
-        if self.settings.lease and self.gate.tenure:
+        if self.settings.lease and self.readiness.lease_follower:
             namespace, name = self.settings.lease
             only: calls.Query = {"fieldSelector": f"metadata.name={name}"}
-            informers.append(Informer(self.api, LEASE, self.gate.tenure, partial(calls.path, LEASE, namespace), only))
+            informers.append(
+                Informer(self.api, LEASE, self.readiness.lease_follower, partial(calls.path, LEASE, namespace), only)
+            )
         return informers
 
     def _take_over(self) -> None:
-        self.cluster.ledger.balance()  # Or the first filter would, for every node.
+        self.cluster.ledger.recompute()  # Or the first filter would, for every node.
         if not self.settings.observe:
             self.desk.resume()
             self.quarantiner.take_over()

@@ -18,11 +18,11 @@ _RETRY_SECONDS = 2
 log = structlog.get_logger()
 
 
-async def run(api: Api, cluster: Cluster, gate: Readiness) -> None:
+async def run(api: Api, cluster: Cluster, readiness: Readiness) -> None:
     while True:
         await cluster.unrecorded.wait()
         for uid in cluster.unrecorded.take():
-            await gate.opened()
+            await readiness.wait_until_ready()
             pod = cluster.pods.items.get(uid)
             if not pod or pod.finished or pod.annotation is not None or not (charged := cluster.entries_of(pod)):
                 continue

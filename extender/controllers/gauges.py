@@ -41,23 +41,23 @@ class _Part:
 @dataclass
 class GaugeCollector:
     desk: Desk
-    gate: Readiness
+    readiness: Readiness
     metrics: Metrics
     status_writer: statuses.StatusWriter
     observing: bool
 
-    def note_landing(self, pod: Pod, ours: bool) -> None:
-        self.metrics.landed.labels(pod.traits.scheduler).inc()
-        if not ours and self.gate.leading and not pod.traits.daemon:
-            room = self.desk.cluster.ledger.rooms.get(pod.node)
-            if room and room.scene.shelves:
+    def note_binding(self, pod: Pod, ours: bool) -> None:
+        self.metrics.pods_bound.labels(pod.attributes.scheduler).inc()
+        if not ours and self.readiness.leading and not pod.attributes.daemon:
+            node_info = self.desk.cluster.ledger.node_infos.get(pod.node)
+            if node_info and node_info.node_devices.slice_infos:
                 self.metrics.foreign.inc()
 
     async def scrape(self) -> bytes:
         """Done in short steps, as it grows with the number of nodes."""
         pacer = Pacer()
         gauges = self._process()
-        if not self.gate.cache_problem():  # Figures from half a cache would raise false alarms.
+        if not self.readiness.cache_problem():  # Figures from half a cache would raise false alarms.
             gauges += await self._nodes(pacer) + await self._devices(pacer)
         parts = [prometheus_client.generate_latest(self.metrics.registry)]
         for name, meaning, labels, samples in gauges:
@@ -68,20 +68,20 @@ class GaugeCollector:
                     family.add_metric(values, value)
                 text = prometheus_client.generate_latest(_Part(family))
                 parts.append(text.split(b"\n", 2)[2] if start else text)  # HELP and TYPE come once.
-                await pacer.breathe()
+                await pacer.yield_if_due()
         return b"".join(parts)
 
     def _process(self) -> list[_Gauge]:
         now, cluster, shape = self.desk.clock(), self.desk.cluster, self.status_writer.shape
         ages: dict[tuple[str, ...], float] = {
-            (i.kind.name,): now - i.contact for i in self.gate.informers if i.contact is not None
+            (i.kind.name,): now - i.contact for i in self.readiness.informers if i.contact is not None
         }
         blocked = sum(waiter.rejected and bool(waiter.offered) for waiter in self.desk.waiting.waiters.values())
         return [
-            _single("ready", "1 while the cache is complete and fresh.", not self.gate.cache_problem()),
-            _single("leader", "1 while this replica answers verbs.", self.gate.leading),
+            _single("ready", "1 while the cache is complete and fresh.", not self.readiness.cache_problem()),
+            _single("leader", "1 while this replica answers verbs.", self.readiness.leading),
             _single("observing", "1 under --observe.", self.observing),
-            _single("reservations", "Binds that the watches have not yet confirmed.", len(cluster.reservations)),
+            _single("reservations", "Binds that the watches have not yet confirmed.", len(cluster.assumed_pods)),
             _single("blocked_pods", "Pending pods that the scheduler would place, but for us.", blocked),
             _Gauge("cache_age_seconds", "Time since a watch last showed signs of life.", ["kind"], ages),
             _Gauge(
@@ -94,20 +94,20 @@ class GaugeCollector:
 
     async def _nodes(self, pacer: Pacer) -> list[_Gauge]:
         amounts: dict[str, Callable[[NodeInfo, str], int]] = {
-            "allocatable": lambda room, name: room.node.allocatable[name],
-            "requested": lambda room, name: room.requested.get(name, 0),
+            "allocatable": lambda node_info, name: node_info.node.allocatable[name],
+            "requested": lambda node_info, name: node_info.requested.get(name, 0),
             "claimed": NodeInfo.claimed,
         }
         samples: dict[str, dict[tuple[str, ...], float]] = {part: {} for part in amounts}
         overcommitted = 0
-        for room in list(self.desk.cluster.ledger.rooms.values()):
-            overcommitted += bool(room.overcommitted())
-            for name, allocatable in room.node.allocatable.items():
+        for node_info in list(self.desk.cluster.ledger.node_infos.values()):
+            overcommitted += bool(node_info.overcommitted())
+            for name, allocatable in node_info.node.allocatable.items():
                 if allocatable and quantity.is_compute(name):
-                    key = (room.node.name, name)
+                    key = (node_info.node.name, name)
                     for part, amount in amounts.items():
-                        samples[part][key] = amount(room, name) / NANO
-            await pacer.breathe()
+                        samples[part][key] = amount(node_info, name) / NANO
+            await pacer.yield_if_due()
         return [
             _single(
                 "overcommitted_nodes",
@@ -124,12 +124,16 @@ class GaugeCollector:
         for pool in list(cluster.inventory.pools.values()):
             driver = pool.id.driver
             states.update({(driver, state): 0 for state in (health.HEALTHY, health.UNKNOWN, health.UNHEALTHY)})
-            items = {name: item for shelf in pool.shelves for name, item in shelf.catalog.by_name.items()}
-            states.update((driver, item.health.state) for item in (items | pool.overlay).values())
-            unmapped[driver,] += sum(item.terms.worth is None for item in items.values())
-            await pacer.breathe()
-        active = sum(not q.record.ended for found in cluster.reports.quarantines.values() for q in found)
-        ambiguous = sum(map(len, cluster.reports.ambiguous.values()))
+            items = {
+                name: device_info
+                for slice_info in pool.slice_infos
+                for name, device_info in slice_info.device_set.by_name.items()
+            }
+            states.update((driver, device_info.health.state) for device_info in (items | pool.overlay).values())
+            unmapped[driver,] += sum(device_info.config.mappings is None for device_info in items.values())
+            await pacer.yield_if_due()
+        active = sum(not q.record.ended for found in cluster.health.quarantines.values() for q in found)
+        ambiguous = sum(map(len, cluster.health.ambiguous.values()))
         return [
             _Gauge("devices", "Devices by health.", ["driver", "health"], states),
             _Gauge(

@@ -17,13 +17,13 @@ _HANDOVER_SECONDS = 0.5
 log = structlog.get_logger()
 
 
-async def watch_pods(gate: Readiness, started: float) -> None:
+async def watch_pods(readiness: Readiness, started: float) -> None:
     """Pods are listed last, so that each is charged once, and late enough for one list to do."""
-    (pods,) = (informer for informer in gate.informers if informer.kind is kinds.POD)
-    for informer in gate.informers:
+    (pods,) = (informer for informer in readiness.informers if informer.kind is kinds.POD)
+    for informer in readiness.informers:
         if informer is not pods:
             await informer.catch_up(0)
-    if not gate.tenure:
+    if not readiness.lease_follower:
         await _sleep_until(started + kube_pods.BINDING_SECONDS)
     await pods.run()
 
@@ -33,19 +33,19 @@ async def _sleep_until(moment: float) -> None:
         await asyncio.sleep(remaining)
 
 
-async def lead(gate: Readiness, started: float, take_over: Callable[[], None]) -> None:
+async def lead(readiness: Readiness, started: float, take_over: Callable[[], None]) -> None:
     """A predecessor's last Binding can land until its server timeout has passed, so we catch up after that."""
     while True:
-        while (term := gate.term) is None:
+        while (term := readiness.term) is None:
             await asyncio.sleep(_POLL_SECONDS)
-        began = time.monotonic() + _HANDOVER_SECONDS if gate.tenure else started
-        catching_up = asyncio.create_task(_catch_up(gate, began + kube_pods.BINDING_SECONDS))
+        began = time.monotonic() + _HANDOVER_SECONDS if readiness.lease_follower else started
+        catching_up = asyncio.create_task(_catch_up(readiness, began + kube_pods.BINDING_SECONDS))
         try:
-            while gate.term == term:
-                if catching_up.done() and gate.caught_up != term and not gate.reloading:
+            while readiness.term == term:
+                if catching_up.done() and readiness.caught_up != term and not readiness.reloading:
                     catching_up.result()
                     take_over()
-                    gate.caught_up = term
+                    readiness.caught_up = term
                     log.info("ready")
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
@@ -53,8 +53,10 @@ async def lead(gate: Readiness, started: float, take_over: Callable[[], None]) -
         log.info("no longer leading")
 
 
-async def _catch_up(gate: Readiness, since: float) -> None:
+async def _catch_up(readiness: Readiness, since: float) -> None:
     await _sleep_until(since)
     # Without a Lease we have only just started, so each first list is newer than the old process's reads.
-    binds = (kinds.SLICE, kinds.CLAIM, kinds.POD) if gate.tenure else (kinds.POD,)
-    await asyncio.gather(*(informer.catch_up(since if informer.kind in binds else 0) for informer in gate.informers))
+    binds = (kinds.SLICE, kinds.CLAIM, kinds.POD) if readiness.lease_follower else (kinds.POD,)
+    await asyncio.gather(
+        *(informer.catch_up(since if informer.kind in binds else 0) for informer in readiness.informers)
+    )

@@ -77,9 +77,9 @@ class Nominator:
         return True
 
     def _victims(self, pod: Pod, node: str) -> tuple[str, ...]:
-        room = self.desk.cluster.ledger.rooms.get(node)
-        holders = [holding.pod for holding in room.holders.values()] if room else []
-        return tuple(h.uid for h in holders if h.terminating and h.traits.priority < pod.traits.priority)
+        node_info = self.desk.cluster.ledger.node_infos.get(node)
+        holders = [pod_info.pod for pod_info in node_info.holders.values()] if node_info else []
+        return tuple(h.uid for h in holders if h.terminating and h.attributes.priority < pod.attributes.priority)
 
     def _is_overdue(self, nomination: Nomination) -> bool:
         last_sign = max(nomination.made, self.desk.waiting.last_call)
@@ -90,8 +90,8 @@ class Nominator:
         if nomination.version is None:
             return
         self.metrics.failed_wakeups.inc()
-        if room := self.desk.cluster.ledger.rooms.get(nomination.node):
-            waiter.set_back(room, nomination.outcome, nomination.made)
+        if node_info := self.desk.cluster.ledger.node_infos.get(nomination.node):
+            waiter.set_back(node_info, nomination.outcome, nomination.made)
         if nomination.outcome is not Outcome.OFFERED:
             waiter.failures += 1
             waiter.explores_from = self.desk.clock() + min(waiter.failures * _PAUSE_PER_FAILURE, _MAX_PAUSE_SECONDS)

@@ -40,16 +40,16 @@ log = structlog.get_logger()
 class Preemptor:
     api: Api
     desk: Desk
-    gate: Readiness
+    readiness: Readiness
     nominator: Nominator
     events: Events
     metrics: Metrics
 
     async def attempt(self, waiter: Waiter, pod: Pod, claims: Sequence[Claim], nodes: Sequence[str]) -> None:
         """`nodes` are those worth a look, offered or not."""
-        cluster, priority = self.desk.cluster, pod.traits.priority
+        cluster, priority = self.desk.cluster, pod.attributes.priority
         if (
-            not (cluster.policy.preempts and pod.traits.preempts)
+            not (cluster.policy.preempts and pod.attributes.preempts)
             or min(cluster.ledger.priorities, default=priority) >= priority
         ):
             return
@@ -67,21 +67,21 @@ class Preemptor:
             waiter.remind(self.desk.clock())
             return
         plans = plans or await self._plans(waiter, pod, claims, [node for node in nodes if node not in offered])
-        rooms = cluster.ledger.rooms
-        if node := next((p.node for p in plans if p.node in rooms and not waiter.bars(rooms[p.node])), None):
+        node_infos = cluster.ledger.node_infos
+        if node := next((p.node for p in plans if p.node in node_infos and not waiter.bars(node_infos[p.node])), None):
             await self.nominator.nominate(waiter, pod, node, hold=False)
 
     async def _plans(self, waiter: Waiter, pod: Pod, claims: Sequence[Claim], nodes: list[str]) -> list[Plan]:
         """The best first. They are only candidates, as the cluster moves on while we look."""
         pacer, planner, plans = Pacer(), self.desk.planner(pod, claims), []
         for node in nodes:
-            await pacer.breathe()
-            room = self.desk.cluster.ledger.rooms.get(node)
-            if not room or (pod.pending and not pod.pending.constraints.admit(room.node)):
+            await pacer.yield_if_due()
+            node_info = self.desk.cluster.ledger.node_infos.get(node)
+            if not node_info or (pod.pending and not pod.pending.constraints.admit(node_info.node)):
                 continue
             if waiter.unevictable.get(node, 0) > self.desk.clock():
                 waiter.remind(waiter.unevictable[node])
-            elif (plan := planner.plan(self.desk.as_seen_by(pod, [room])[0], self.desk.deadline())) and (
+            elif (plan := planner.plan(self.desk.with_nominated_pods(pod, [node_info])[0], self.desk.deadline())) and (
                 plan.victims or plan.leaving
             ):
                 plans.append(plan)
@@ -99,20 +99,20 @@ class Preemptor:
             return False
 
         # From here until the plan is on the waiter nothing awaits, so the preempt verb cannot cut in.
-        room = desk.cluster.ledger.rooms.get(plan.node)
+        node_info = desk.cluster.ledger.node_infos.get(plan.node)
         wanted = waiter.rejected and pod.uid in desk.cluster.unbound and pod.uid not in desk.busy
         planner = replace(desk.planner(pod, claims), budgets=budgets)
-        again = planner.plan(desk.as_seen_by(pod, [room])[0], desk.deadline()) if room else None
+        again = planner.plan(desk.with_nominated_pods(pod, [node_info])[0], desk.deadline()) if node_info else None
         if (
             not (again and wanted)
-            or self.gate.problem()
+            or self.readiness.problem()
             or desk.clock() < waiter.scheduler_preempts_until
             or {victim.uid for victim in again.victims} != {victim.uid for victim in plan.victims}
         ):
             waiter.remind(desk.clock() + SCHEDULER_FIRST_SECONDS)
             return True
         waiter.plan = record = PlanRecord(plan.node, tuple(going.uid for going in again.victims + again.leaving))
-        desk.doomed.update((victim.uid, True) for victim in plan.victims)
+        desk.evicting.update((victim.uid, True) for victim in plan.victims)
         desk.hold(pod, [plan.node])
 
         if plan.victims:
@@ -148,7 +148,7 @@ class Preemptor:
                     )
         except ApiError as error:
             for spared in remaining if error.definite else remaining[1:]:
-                self.desk.doomed.pop(spared.uid, None)
+                self.desk.evicting.pop(spared.uid, None)
             self._pass_over(waiter, pod, plan, error)
             return
         with suppress(ApiError):

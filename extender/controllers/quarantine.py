@@ -34,32 +34,32 @@ def uses_taint_rules(method: str, server: Server) -> bool:
 class Quarantiner:
     api: Api
     cluster: Cluster
-    gate: Readiness
+    readiness: Readiness
     events: Events
     namespace: str
     discovery: Discovery
 
     def take_over(self) -> None:
         """A placeholder may have lapsed while nobody was watching."""
-        reports = self.cluster.reports
-        for pool, found in reports.quarantines.items():
-            reports.lapsed.update(q.record.device for q in found)
-            reports.unwell.add(pool)
+        health = self.cluster.health
+        for pool, found in health.quarantines.items():
+            health.lapsed.update(q.record.device for q in found)
+            health.dirty_pools.add(pool)
 
     async def run(self) -> None:
-        reports = self.cluster.reports
+        health = self.cluster.health
         retry: set[PoolId] = set()
         while True:
-            await reports.unwell.wait(_TICK_SECONDS)
-            await self.gate.opened()
+            await health.dirty_pools.wait(_TICK_SECONDS)
+            await self.readiness.wait_until_ready()
             now = time.time()
-            expired = {p for p, found in reports.quarantines.items() for q in found if (q.record.expires or now) < now}
-            pools, retry = reports.unwell.take() | retry | expired, set()
+            expired = {p for p, found in health.quarantines.items() for q in found if (q.record.expires or now) < now}
+            pools, retry = health.dirty_pools.take() | retry | expired, set()
             for pool in pools:
-                known = {q.record.device for q in reports.quarantines.get(pool, ())}
-                for device in known | {device for device in reports.sighted if device.pool == pool}:
+                known = {q.record.device for q in health.quarantines.get(pool, ())}
+                for device in known | {device for device in health.due if device.pool == pool}:
                     try:
-                        await self.gate.opened()
+                        await self.readiness.wait_until_ready()
                         await self._reconcile(device)
                     except ApiError as error:
                         retry.add(pool)
@@ -69,21 +69,21 @@ class Quarantiner:
 
     async def withhold(self, freed: list[DeviceId], held: list[DeviceId]) -> None:
         """Freeing a claim makes the scheduler forget that anything else has its devices. This reminds it."""
-        reports = self.cluster.reports
+        health = self.cluster.health
         home = Location(kinds.CLAIM, self.namespace)
         for device in dict.fromkeys(freed):
-            if record := reports.sighted.get(device):
+            if record := health.due.get(device):
                 await self._start(record, afresh=True)
-            elif any(q.namespace and not q.record.ended for q in reports.quarantines_of(device)):
+            elif any(q.namespace and not q.record.ended for q in health.quarantines_of(device)):
                 await objects.allocate(self.api, home, device, afresh=True)
             elif device in held:
                 await objects.create(self.api, home, Record(device, "bind", "allocated twice", ended=True))
                 await objects.allocate(self.api, home, device, afresh=True)
 
     async def _reconcile(self, device: DeviceId) -> None:
-        reports = self.cluster.reports
-        existing = reports.quarantines_of(device)
-        if not existing and (record := reports.sighted.get(device)):
+        health = self.cluster.health
+        existing = health.quarantines_of(device)
+        if not existing and (record := health.due.get(device)):
             await self._start(record, afresh=False)
         for found in existing:
             await self._maintain(found)
@@ -91,44 +91,44 @@ class Quarantiner:
     async def _start(self, record: Record, afresh: bool) -> None:
         server = self.discovery.server
         by_rule = uses_taint_rules(self.cluster.policy.quarantine_method, server)
-        place = (
+        location = (
             Location(server.taint_rules, "")
             if server.taint_rules and by_rule
             else Location(kinds.CLAIM, self.namespace)
         )
-        uid = await objects.create(self.api, place, record)
+        uid = await objects.create(self.api, location, record)
         if uid:
-            self._announce(place, uid, record, started=True)
-        if place.namespace:
-            await objects.allocate(self.api, place, record.device, afresh=afresh and not uid)
+            self._announce(location, uid, record, started=True)
+        if location.namespace:
+            await objects.allocate(self.api, location, record.device, afresh=afresh and not uid)
 
     async def _maintain(self, found: Quarantine) -> None:
-        reports, inventory, device = self.cluster.reports, self.cluster.inventory, found.record.device
-        place = objects.place_of(found, self.discovery.server.taint_rules)
-        item = inventory.find(device)
-        record = quarantine.review(reports.sighted.get(device, found.record), device, item)
-        record = quarantine.count_down(record, item, time.time(), self.cluster.policy.quarantine_seconds)
-        lapsed = device in reports.lapsed and not inventory.is_held(device)
-        reports.lapsed.discard(device)
+        health, inventory, device = self.cluster.health, self.cluster.inventory, found.record.device
+        location = objects.location_of(found, self.discovery.server.taint_rules)
+        device_info = inventory.find(device)
+        record = quarantine.review(health.due.get(device, found.record), device, device_info)
+        record = quarantine.count_down(record, device_info, time.time(), self.cluster.policy.quarantine_seconds)
+        lapsed = device in health.lapsed and not inventory.is_held(device)
+        health.lapsed.discard(device)
         if not record:
-            await objects.end(self.api, place, found, inventory.is_held(device))
+            await objects.end(self.api, location, found, inventory.is_held(device))
             if not found.record.ended:
-                self._announce(place, found.uid, found.record, started=False)
+                self._announce(location, found.uid, found.record, started=False)
             return
         # One write at a time: each comes back through the watch, and brings us here again.
         if found.namespace and (lapsed or not any(use.placeholder for use in inventory.uses(device))):
             try:
-                await objects.allocate(self.api, place, device, afresh=lapsed)
+                await objects.allocate(self.api, location, device, afresh=lapsed)
             except ApiError:
-                reports.lapsed.add(device)
+                health.lapsed.add(device)
                 raise
         elif record != found.record:
-            await objects.update(self.api, place, found, record)
+            await objects.update(self.api, location, found, record)
             if found.record.ended:
-                self._announce(place, found.uid, record, started=True)
+                self._announce(location, found.uid, record, started=True)
 
-    def _announce(self, place: Location, uid: str, record: Record, started: bool) -> None:
+    def _announce(self, location: Location, uid: str, record: Record, started: bool) -> None:
         reason = "QuarantineStarted" if started else "QuarantineEnded"
         message = f"device {record.device} is " + (f"quarantined: {record.message}" if started else "usable again")
-        self.events.emit(place.reference(record.device, uid), reason, message, warning=started)
+        self.events.emit(location.reference(record.device, uid), reason, message, warning=started)
         log.info("quarantine started" if started else "quarantine ended", device=str(record.device))

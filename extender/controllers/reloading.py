@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 
 async def follow_policy(
-    path: Path, load: Callable[[], Policy], cluster: Cluster, gate: Readiness, metrics: Metrics
+    path: Path, load: Callable[[], Policy], cluster: Cluster, readiness: Readiness, metrics: Metrics
 ) -> None:
     async for _ in _changes([path]):
         try:
@@ -30,11 +30,11 @@ async def follow_policy(
             continue
         metrics.policy_valid.set(1)
         if policy != cluster.policy:
-            gate.reloading = True
+            readiness.reloading = True
             pacer = Pacer()
             for _ in cluster.adopt(policy):
-                await pacer.breathe()
-            gate.reloading = False
+                await pacer.yield_if_due()
+            readiness.reloading = False
             log.info("policy reloaded")
 
 

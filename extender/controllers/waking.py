@@ -38,7 +38,7 @@ log = structlog.get_logger()
 class Waker:
     api: Api
     desk: Desk
-    gate: Readiness
+    readiness: Readiness
     nominator: Nominator
     preemptor: Preemptor
     _pacer: Pacer = field(default_factory=Pacer)
@@ -46,14 +46,14 @@ class Waker:
     async def run(self) -> None:
         desk = self.desk
         while True:
-            await desk.cluster.grown.wait(_TICK_SECONDS if desk.waiting.waiters else None)
+            await desk.cluster.dirty_nodes.wait(_TICK_SECONDS if desk.waiting.waiters else None)
             await asyncio.sleep(_GATHER_SECONDS)
-            await self.gate.opened()
+            await self.readiness.wait_until_ready()
             await self._round()
 
     async def _round(self) -> None:
         cluster, now = self.desk.cluster, self.desk.clock()
-        changed, eased = cluster.grown.take(), cluster.eased.take()
+        changed, dirty_namespaces = cluster.dirty_nodes.take(), cluster.dirty_namespaces.take()
         due = []
         for waiter in list(self.desk.waiting.waiters.values()):
             if waiter.uid not in cluster.unbound:
@@ -61,13 +61,17 @@ class Waker:
                     self.desk.forget(waiter.uid)
                 continue
             pod = cluster.pods.items[waiter.uid]
-            if (waiter.alarm or now + 1) <= now or pod.namespace in eased or EVERY_NAMESPACE in eased:
+            if (
+                (waiter.alarm or now + 1) <= now
+                or pod.namespace in dirty_namespaces
+                or EVERY_NAMESPACE in dirty_namespaces
+            ):
                 waiter.fresh, waiter.alarm = True, None
             if changed or waiter.fresh or waiter.nomination:
-                due.append((-pod.traits.priority, pod.created, waiter.uid))
+                due.append((-pod.attributes.priority, pod.created, waiter.uid))
         for place, (_, _, uid) in enumerate(sorted(due)):
-            await self._pacer.breathe()
-            await self.gate.opened()
+            await self._pacer.yield_if_due()
+            await self.readiness.wait_until_ready()
             if uid in self.desk.waiting.waiters and uid in cluster.unbound:
                 await self._attend(self.desk.waiting.waiters[uid], changed, first=place == 0)
 
@@ -87,7 +91,7 @@ class Waker:
     async def _step(self, waiter: Waiter, pod: Pod, changed: Collection[str], first: bool) -> None:
         desk = self.desk
         fresh, waiter.fresh = waiter.fresh or bool(waiter.nomination), False
-        if not waiter.rejected or pod.uid in desk.busy or pod.uid in desk.cluster.ledger.holdings:
+        if not waiter.rejected or pod.uid in desk.busy or pod.uid in desk.cluster.ledger.pod_infos:
             return self._stand_by(waiter, pod)
         # Until the scheduler has recorded its failure, it would overwrite a nomination.
         if not pod.pending or pod.pending.failure is None or await self.nominator.follow(waiter, pod):
@@ -98,7 +102,7 @@ class Waker:
         held = list(desk.holds.of(pod.uid))
         nodes = self._candidates(waiter, None if fresh or (held and not plan) else changed)
         # Room that has appeared during this round goes first to the pods ahead of this one, in the next.
-        nodes = held + [node for node in nodes if node not in held and (first or node not in desk.cluster.grown)]
+        nodes = held + [node for node in nodes if node not in held and (first or node not in desk.cluster.dirty_nodes)]
         if node := await self._find(waiter, pod, claims, nodes):
             return await self.nominator.nominate(waiter, pod, node, hold=True)
         desk.hold(pod, [plan.node] if plan else [])
@@ -125,44 +129,55 @@ class Waker:
             waiter.remind(waiter.explores_from)
             return offered
         exhausted = len(waiter.setbacks) >= waiting.MAX_SETBACKS
-        others = changed if changed is not None else () if exhausted else self.desk.cluster.ledger.rooms
+        others = changed if changed is not None else () if exhausted else self.desk.cluster.ledger.node_infos
         return list(dict.fromkeys((*offered, *others)))
 
     async def _find(self, waiter: Waiter, pod: Pod, claims: Sequence[Claim], nodes: list[str]) -> str | None:
         """A node that fits now, with no `await` between the verdict and the return."""
         desk = self.desk
         for start in range(0, len(nodes), _NODES_PER_STEP):
-            await self._pacer.breathe()
-            rooms = self._rooms(pod, nodes[start : start + _NODES_PER_STEP])
-            verdicts = desk.judge(pod, claims).verdicts(rooms, desk.deadline())
-            points = scoring.scores(rooms, verdicts, desk.cluster.policy.scoring)
-            passing = [(-p, room.node.name) for p, room, v in zip(points, rooms, verdicts, strict=True) if not v.reason]
+            await self._pacer.yield_if_due()
+            node_infos = self._node_infos(pod, nodes[start : start + _NODES_PER_STEP])
+            verdicts = desk.evaluator(pod, claims).verdicts(node_infos, desk.deadline())
+            points = scoring.scores(node_infos, verdicts, desk.cluster.policy.scoring)
+            passing = [
+                (-p, node_info.node.name)
+                for p, node_info, v in zip(points, node_infos, verdicts, strict=True)
+                if not v.reason
+            ]
             for _, node in sorted(passing):
-                await self._pacer.breathe()
-                if any(self._fits(waiter, pod, claims, room) for room in self._rooms(pod, [node])):
+                await self._pacer.yield_if_due()
+                if any(self._fits(waiter, pod, claims, node_info) for node_info in self._node_infos(pod, [node])):
                     return node
         return None
 
-    def _rooms(self, pod: Pod, nodes: Sequence[str]) -> list[NodeInfo]:
-        listed = self.desk.cluster.ledger.rooms
-        return self.desk.as_seen_by(pod, [listed[node] for node in nodes if node in listed])
+    def _node_infos(self, pod: Pod, nodes: Sequence[str]) -> list[NodeInfo]:
+        listed = self.desk.cluster.ledger.node_infos
+        return self.desk.with_nominated_pods(pod, [listed[node] for node in nodes if node in listed])
 
-    def _fits(self, waiter: Waiter, pod: Pod, claims: Sequence[Claim], room: NodeInfo) -> bool:
+    def _fits(self, waiter: Waiter, pod: Pod, claims: Sequence[Claim], node_info: NodeInfo) -> bool:
         """Thoroughly, as this time the scheduler has not found free devices for us."""
-        if waiter.bars(self.desk.cluster.ledger.rooms[room.node.name]):
+        if waiter.bars(self.desk.cluster.ledger.node_infos[node_info.node.name]):
             return False
-        if pod.pending and not pod.pending.constraints.admit(room.node):
+        if pod.pending and not pod.pending.constraints.admit(node_info.node):
             return False
-        return not self.desk.judge(pod, claims, thorough=True).verdict(room.vacated([]), self.desk.deadline()).reason
+        return (
+            not self.desk.evaluator(pod, claims, exact=True)
+            .verdict(node_info.after_removing([]), self.desk.deadline())
+            .reason
+        )
 
     async def _free_stranded(self, waiter: Waiter, pod: Pod, claims: Sequence[Claim]) -> bool:
         """A failed attempt can leave claims allocated badly. The scheduler frees them only for another node."""
-        stranded = [c for c in claims if c.picks and c.protected and all(map(pod.is_consumer, c.consumers))]
+        stranded = [c for c in claims if c.results and c.protected and all(map(pod.is_consumer, c.consumers))]
         if not stranded or not waiter.rejected or pod.uid in self.desk.busy:
             return False
-        anew = [replace(claim, picks=None, reach=None) if claim in stranded else claim for claim in claims]
-        rooms = [room.without_claims({claim.key for claim in stranded}) for room in self._rooms(pod, waiter.offered)]
-        if all(v.reason for v in self.desk.judge(pod, anew, thorough=True).verdicts(rooms, self.desk.deadline())):
+        anew = [replace(claim, results=None, reach=None) if claim in stranded else claim for claim in claims]
+        node_infos = [
+            node_info.without_claims({claim.key for claim in stranded})
+            for node_info in self._node_infos(pod, waiter.offered)
+        ]
+        if all(v.reason for v in self.desk.evaluator(pod, anew, exact=True).verdicts(node_infos, self.desk.deadline())):
             return False
         self.desk.busy.add(pod.uid)
         try:

@@ -21,7 +21,7 @@ async def free(api: Api, pod: Pod, claim: Claim) -> bool:
     """Deallocates the claim unless another consumer reserves it, and says whether it did."""
     current: Claim | None = claim
     for _ in range(_ATTEMPTS):
-        if not current or (current.uid, current.picks) != (claim.uid, claim.picks) or current.picks is None:
+        if not current or (current.uid, current.results) != (claim.uid, claim.results) or current.results is None:
             return False
         if not all(map(pod.is_consumer, current.consumers)):
             return False

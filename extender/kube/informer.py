@@ -49,7 +49,7 @@ class Informer:
     locate: Callable[[], str | None]
     """The collection's path, or None while the server does not serve it."""
     query: Query = field(default_factory=dict)
-    odd: Callable[[], None] = lambda: None
+    on_unreadable: Callable[[], None] = lambda: None
     contact: float | None = None
     """The time of the last event, bookmark or clean end of a watch. None until the first list is in."""
     _current: float = -math.inf
@@ -101,7 +101,7 @@ class Informer:
         began = time.monotonic()
         self._version = None
         if where:
-            self._version = await listing.replace(self.api, self.kind, where, self.sink, self.query, self.odd)
+            self._version = await listing.replace(self.api, self.kind, where, self.sink, self.query, self.on_unreadable)
             log.info("listed", kind=self.kind.name, objects=len(self.sink.known()))
         else:
             for key in list(self.sink.known()):
@@ -152,7 +152,7 @@ class Informer:
             status = fields.section(event, "object")
             raise ApiError(fields.integer(status, "code"), fields.text(status, "message"))
         if event.get("type") != "BOOKMARK":
-            listing.apply(self.kind, self.sink, raw, self.odd, deleted=event.get("type") == "DELETED")
+            listing.apply(self.kind, self.sink, raw, self.on_unreadable, deleted=event.get("type") == "DELETED")
         self.contact = time.monotonic()
         try:
             version = listing.version_of(fields.section(event, "object"))

@@ -59,7 +59,7 @@ async def replace(
     where: str,
     sink: Sink,
     query: Query | None = None,
-    odd: Callable[[], None] = lambda: None,
+    on_unreadable: Callable[[], None] = lambda: None,
 ) -> int:
     """Makes the sink hold exactly what is listed, and returns the list's resourceVersion."""
     unseen = dict.fromkeys(sink.known())  # The garbage collector would walk a set, but skips a dict of strings.
@@ -70,11 +70,11 @@ async def replace(
             items = fields.sequence(page, "items")
             items.reverse()
             while items:  # Freed one by one, so that the garbage collector has less to walk.
-                await pacer.breathe()
-                unseen.pop(apply(kind, sink, items.pop(), odd), None)
+                await pacer.yield_if_due()
+                unseen.pop(apply(kind, sink, items.pop(), on_unreadable), None)
     for key in unseen:
         sink.drop(key)
-        await pacer.breathe()
+        await pacer.yield_if_due()
     sink.advance(version)
     return version
 
@@ -83,7 +83,7 @@ def version_of(raw: Json) -> int:
     return fields.integer(fields.section(raw, "metadata"), "resourceVersion")
 
 
-def apply(kind: Kind, sink: Sink, raw: object, odd: Callable[[], None], deleted: bool = False) -> Hashable:
+def apply(kind: Kind, sink: Sink, raw: object, on_unreadable: Callable[[], None], deleted: bool = False) -> Hashable:
     """Returns the object's key. An odd object is logged, and its last good version stays."""
     key = None
     try:
@@ -95,7 +95,7 @@ def apply(kind: Kind, sink: Sink, raw: object, odd: Callable[[], None], deleted:
         else:
             sink.put(key, kind.parse(raw))
     except Exception as error:
-        odd()
+        on_unreadable()
         bug = not isinstance(error, Malformed)
         log.warning("skipped an object", kind=kind.name, key=key, cause=str(error), exc_info=bug)
     return key

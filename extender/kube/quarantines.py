@@ -33,11 +33,11 @@ class Location(NamedTuple):
         }
 
 
-def place_of(quarantine: Quarantine, taint_rules: Kind | None) -> Location:
+def location_of(quarantine: Quarantine, taint_rules: Kind | None) -> Location:
     return Location(kinds.CLAIM if quarantine.namespace else taint_rules or kinds.TAINT_RULE, quarantine.namespace)
 
 
-async def create(api: Api, place: Location, record: Record) -> str | None:
+async def create(api: Api, location: Location, record: Record) -> str | None:
     """Returns the new object's UID, or None if it was there already. A placeholder still needs `allocate`."""
     metadata = {
         "name": quarantines.object_name(record.device),
@@ -45,7 +45,7 @@ async def create(api: Api, place: Location, record: Record) -> str | None:
         "annotations": {key: value for key, value in quarantines.annotations(record).items() if value is not None},
     }
     spec: Json
-    if place.namespace:
+    if location.namespace:
         # The class need not exist: no allocator ever reads this request.
         spec = {
             "devices": {"requests": [{"name": _REQUEST, "exactly": {"deviceClassName": "dra-extender-quarantine"}}]}
@@ -56,7 +56,7 @@ async def create(api: Api, place: Location, record: Record) -> str | None:
             "taint": {"key": quarantines.KEY, "effect": "NoSchedule"},
         }
     try:
-        created = await api.post(calls.path(place.kind, place.namespace), {"metadata": metadata, "spec": spec})
+        created = await api.post(calls.path(location.kind, location.namespace), {"metadata": metadata, "spec": spec})
     except ApiError as error:
         if error.status == 409:
             return None
@@ -64,40 +64,40 @@ async def create(api: Api, place: Location, record: Record) -> str | None:
     return str(created["metadata"]["uid"])
 
 
-async def allocate(api: Api, place: Location, device: DeviceId, afresh: bool) -> None:
+async def allocate(api: Api, location: Location, device: DeviceId, afresh: bool) -> None:
     """The scheduler takes note of a device only when an allocation appears, so `afresh` first clears it.
 
     Without a shareID the result withholds a shareable device too.
     """
     if afresh:
-        await api.patch(place.path(device, "status"), {"status": {"allocation": None}})
+        await api.patch(location.path(device, "status"), {"status": {"allocation": None}})
     allocation = {"devices": {"results": [{"request": _REQUEST, **device.to_json()}]}}
-    await api.patch(place.path(device, "status"), {"status": {"allocation": allocation}})
+    await api.patch(location.path(device, "status"), {"status": {"allocation": allocation}})
 
 
-async def update(api: Api, place: Location, quarantine: Quarantine, record: Record) -> str:
+async def update(api: Api, location: Location, quarantine: Quarantine, record: Record) -> str:
     """Returns the object's new resourceVersion."""
     metadata = {"resourceVersion": quarantine.version, "annotations": quarantines.annotations(record)}
-    return _version(await api.patch(place.path(record.device), {"metadata": metadata}))
+    return _version(await api.patch(location.path(record.device), {"metadata": metadata}))
 
 
-async def end(api: Api, place: Location, quarantine: Quarantine, held: bool) -> None:
+async def end(api: Api, location: Location, quarantine: Quarantine, held: bool) -> None:
     """`held` says that a real claim has the device to itself.
 
     Removing a placeholder would then make the scheduler forget that claim too, and give the device
     out twice. So it is first only marked, and removed once the claim lets go.
     """
     device, version = quarantine.record.device, quarantine.version
-    if not place.namespace:
-        return await _delete(api, place.path(device), version)
+    if not location.namespace:
+        return await _delete(api, location.path(device), version)
     if not quarantine.record.ended:
-        version = await update(api, place, quarantine, quarantine.record._replace(ended=True, expires=None))
+        version = await update(api, location, quarantine, quarantine.record._replace(ended=True, expires=None))
     if held:
         return None
     try:
         # The scheduler retries waiting pods when a claim is deallocated, but not when one is deleted.
         freed = {"metadata": {"resourceVersion": version}, "status": {"allocation": None}}
-        await _delete(api, place.path(device), _version(await api.patch(place.path(device, "status"), freed)))
+        await _delete(api, location.path(device), _version(await api.patch(location.path(device, "status"), freed)))
     except ApiError as error:
         if error.status not in (404, 409):  # The mark has brought the running extender here too.
             raise

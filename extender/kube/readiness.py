@@ -16,7 +16,7 @@ class Readiness:
     """Its messages hold no figures: the scheduler requeues a pod whenever the text changes."""
 
     informers: list[Informer] = field(default_factory=list)
-    tenure: LeaseFollower | None = None
+    lease_follower: LeaseFollower | None = None
     caught_up: int | None = None
     """The term for which we have caught up with every earlier bind."""
     reloading: bool = False
@@ -24,7 +24,7 @@ class Readiness:
     @property
     def term(self) -> int | None:
         """Without a Lease to follow, we always lead."""
-        return self.tenure.term if self.tenure else 0
+        return self.lease_follower.term if self.lease_follower else 0
 
     @property
     def leading(self) -> bool:
@@ -53,6 +53,6 @@ class Readiness:
         """A standby with a warm cache is ready."""
         return self.cache_problem() if self.term is None or self.reloading else self.problem()
 
-    async def opened(self) -> None:
+    async def wait_until_ready(self) -> None:
         while self.problem():
             await asyncio.sleep(_POLL_SECONDS)

@@ -43,12 +43,14 @@ class Metrics:
         self.uncertain = self._counter(
             "forecast_uncertain",
             "Nodes on which filter could not tell the allocator's pick.",
-            cause=(forecast.SELECTOR, forecast.ORDER, forecast.BOUND),
+            cause=(forecast.SELECTOR, forecast.ORDER, forecast.SEARCH_LIMIT),
         )
         self.wakeups = self._counter("wakeups", "Nominations made to wake a waiting pod.")
         self.failed_wakeups = self._counter("wakeup_failures", "Nominations that did not place their pod.")
         self.evictions = self._counter("evictions", "Pods that we evicted.")
-        self.landed = self._counter("pods_bound", "Pods seen to become bound, by their schedulerName.", scheduler=())
+        self.pods_bound = self._counter(
+            "pods_bound", "Pods seen to become bound, by their schedulerName.", scheduler=()
+        )
         self.foreign = self._counter("foreign_binds", "Pods that another scheduler put on a node with DRA devices.")
         self.skipped = self._counter("skipped_objects", "Objects that could not be read.", kind=())
         self.policy_valid = Gauge(

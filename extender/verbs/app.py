@@ -32,8 +32,8 @@ def verbs_app(context: Context, binder: Binder, observing: bool) -> web.Applicat
     correct = observe.preempt if observing else preempt.preempt
     app.router.add_routes(
         [
-            _route(context, "filter", wire.parse_offer, partial(verbs.filter_nodes, context)),
-            _route(context, "prioritize", wire.parse_offer, partial(verbs.prioritize, context), instead=[]),
+            _route(context, "filter", wire.parse_args, partial(verbs.filter_nodes, context)),
+            _route(context, "prioritize", wire.parse_args, partial(verbs.prioritize, context), instead=[]),
             _route(context, "bind", wire.parse_binding, bind),
             _route(context, "preempt", wire.parse_preemption, partial(correct, context)),
         ]
@@ -55,7 +55,7 @@ def _with_probes(context: Context, app: web.Application) -> web.Application:
         return web.Response(text="ok\n")
 
     async def readyz(request: web.Request) -> web.Response:
-        problem = context.gate.unreadiness()
+        problem = context.readiness.unreadiness()
         return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
 
     app.router.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])

@@ -44,7 +44,7 @@ class Binder:
         self._running: dict[str, tuple[Binding, asyncio.Task[str]]] = {}
 
     async def bind(self, binding: Binding) -> Json:
-        self._context.require_open()
+        self._context.require_ready()
         if binding.uid not in self._context.desk.busy:
             self._context.desk.busy.add(binding.uid)
             self._running[binding.uid] = (binding, asyncio.create_task(self._run(binding)))
@@ -65,11 +65,11 @@ class Binder:
         while True:
             await asyncio.sleep(CONFIRM_SECONDS / 2)
             overdue = self._context.desk.clock() - CONFIRM_SECONDS
-            for uid, reservation in list(self._cluster.reservations.items()):
-                if reservation.bound_at is not None and reservation.bound_at < overdue:
+            for uid, assumed_pod in list(self._cluster.assumed_pods.items()):
+                if assumed_pod.bound_at is not None and assumed_pod.bound_at < overdue:
                     with suppress(ApiError):
-                        if not await self._read(reservation.holding.pod):
-                            self._cluster.release(uid)
+                        if not await self._read(assumed_pod.pod_info.pod):
+                            self._cluster.forget(uid)
 
     async def _run(self, binding: Binding) -> str:
         result = "failed"
@@ -79,76 +79,76 @@ class Binder:
             return refusal
         finally:
             self._context.metrics.binds.labels(result).inc()
-            self._context.flights.land(binding.uid)
-            self._context.flights.recent.pop(binding.uid, None)
+            self._context.in_flight.remove(binding.uid)
+            self._context.in_flight.recent.pop(binding.uid, None)
             self._context.desk.busy.discard(binding.uid)
             del self._running[binding.uid]
 
     async def _bind(self, binding: Binding) -> str:
         """Returns the refusal, if there is one."""
         context, node = self._context, binding.node
-        await context.convoy.join()
+        await context.batcher.join()
         pod = await bind_check.read_pod(context, binding)
         if self._is_placed(pod, node):
             return ""
         claims = await bind_check.read_claims(context, pod, node)
 
         # From here to the reservation nothing awaits.
-        context.require_open()
+        context.require_ready()
         if self._is_placed(pod, node):
             return ""
         decision = bind_check.decide(context, pod, claims, node)
-        bill = decision.verdict.bill
-        self._check_forecast(pod, node, bill)
-        context.flights.land(pod.uid)
+        cost = decision.verdict.cost
+        self._check_forecast(pod, node, cost)
+        context.in_flight.remove(pod.uid)
         if decision.verdict.reason:
             return await self._refuse(pod, claims, decision)
-        picks = tuple(given.pick for given in bill.given)
-        holding = PodInfo(pod, node, bill.total, bill.requested, "binding", bill.devices, picks)
-        reservation = self._cluster.reserve(holding, max((claim.version for claim in claims), default=0))
+        results = tuple(allocated.result for allocated in cost.allocated)
+        pod_info = PodInfo(pod, node, cost.total, cost.requested, "binding", cost.devices, results)
+        assumed_pod = self._cluster.assume(pod_info, max((claim.version for claim in claims), default=0))
 
-        await self._commit(reservation, bill)
+        await self._commit(assumed_pod, cost)
         return ""
 
     def _is_placed(self, pod: Pod, node: str) -> bool:
-        holding = self._cluster.ledger.holdings.get(pod.uid)
-        placed = holding.node if holding else pod.node
+        pod_info = self._cluster.ledger.pod_infos.get(pod.uid)
+        placed = pod_info.node if pod_info else pod.node
         if placed and placed != node:
             raise Unavailable(f"pod {pod} is already bound to node {placed}")
         return bool(placed)
 
-    def _check_forecast(self, pod: Pod, node: str, bill: PodCost) -> None:
-        flight = self._context.flights.recent.get(pod.uid)
-        foreseen = flight.foreseen(node) if flight and pod.claims else None
-        if foreseen and foreseen.bill.total != bill.total:
+    def _check_forecast(self, pod: Pod, node: str, cost: PodCost) -> None:
+        filter_result = self._context.in_flight.recent.get(pod.uid)
+        foreseen = filter_result.foreseen(node) if filter_result and pod.claims else None
+        if foreseen and foreseen.cost.total != cost.total:
             self._context.metrics.misses.inc()
 
-    async def _commit(self, reservation: AssumedPod, bill: PodCost) -> None:
+    async def _commit(self, assumed_pod: AssumedPod, cost: PodCost) -> None:
         """The status goes first, because the kubelet reads it when it admits the pod."""
-        pod, node = reservation.holding.pod, reservation.holding.node
+        pod, node = assumed_pod.pod_info.pod, assumed_pod.pod_info.node
         wrote = False
         try:
-            if self.statuses.is_due(pod, bill.entries) and not await self._is_recorded(pod, bill):
+            if self.statuses.is_due(pod, cost.entries) and not await self._is_recorded(pod, cost):
                 wrote = True
-                await self.statuses.write(pod, bill.entries)
-            if not self._context.gate.leading:
+                await self.statuses.write(pod, cost.entries)
+            if not self._context.readiness.leading:
                 raise Unavailable("dra-extender's scheduler has lost the Lease")
-            await self._send(pod, node, claim_statuses.render_annotation(bill.entries) if pod.claims else None)
+            await self._send(pod, node, claim_statuses.render_annotation(cost.entries) if pod.claims else None)
         except Exception:
-            self._cluster.release(pod.uid)
-            if wrote and self._context.gate.leading:
+            self._cluster.forget(pod.uid)
+            if wrote and self._context.readiness.leading:
                 with suppress(ApiError):  # Entries on an unbound pod cost nothing, and the next bind replaces them.
                     await self.statuses.clear(pod)
             raise
-        reservation.bound_at = self._context.desk.clock()
+        assumed_pod.bound_at = self._context.desk.clock()
 
-    async def _is_recorded(self, pod: Pod, bill: PodCost) -> bool:
+    async def _is_recorded(self, pod: Pod, cost: PodCost) -> bool:
         """The cached entries may be a failed attempt's, since cleared, so the server has to confirm them."""
         cached = self._cluster.pods.items.get(pod.uid, pod)
-        if not (cached.recorded or pod.recorded) or not self.statuses.is_written(cached, bill.entries):
+        if not (cached.recorded or pod.recorded) or not self.statuses.is_written(cached, cost.entries):
             return False
         fresh = await self._read(pod)
-        return bool(fresh and self.statuses.is_written(fresh, bill.entries))
+        return bool(fresh and self.statuses.is_written(fresh, cost.entries))
 
     async def _send(self, pod: Pod, node: str, annotation: str | None) -> None:
         """Raises only if the pod is certainly not bound to the node."""
@@ -176,17 +176,17 @@ class Binder:
 
     async def _refuse(self, pod: Pod, claims: list[Claim], decision: Decision) -> str:
         """The claims are freed before we answer: afterwards would lose the race with the next attempt."""
-        context, (room, quote, verdict) = self._context, decision
-        message = f"dra-extender refused node {room.node.name}: {verdict.describe(room)}"
-        context.desk.refusals.record(pod, claims, room, quote, verdict)
+        context, (node_info, outcomes, verdict) = self._context, decision
+        message = f"dra-extender refused node {node_info.node.name}: {verdict.describe(node_info)}"
+        context.desk.refusals.record(pod, claims, node_info, outcomes, verdict)
         context.metrics.refusals.labels(verdict.reason).inc()
         context.events.emit(events.about_pod(pod), "BindRefused", message)
-        log.info("bind refused", pod=str(pod), node=room.node.name, cause=verdict.describe(room))
+        log.info("bind refused", pod=str(pod), node=node_info.node.name, cause=verdict.describe(node_info))
         try:
             if claims and (fresh := await self._read(pod)) and not fresh.node:
                 freed = [claim for claim in claims if await kube_claims.free(context.api, pod, claim)]
-                twice = bind_check.given_twice(context, pod, freed)
-                await context.withhold([pick.device for claim in freed for pick in claim.picks or ()], twice)
+                twice = bind_check.allocated_twice(context, pod, freed)
+                await context.withhold([result.device for claim in freed for result in claim.results or ()], twice)
         except ApiError as error:
             log.warning("could not free a refused pod's claims", pod=str(pod), cause=str(error))
         return message

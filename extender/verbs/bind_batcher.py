@@ -17,28 +17,28 @@ _BACKLOG_SECONDS = 0.25
 class BindBatcher:
     def __init__(self) -> None:
         self._backlog_until = -math.inf
-        self._leaving: asyncio.Event | None = None
-        self._hurrying = 0
+        self._released: asyncio.Event | None = None
+        self._flushes = 0
 
     def note_backlog(self) -> None:
         """A filter has come while a bind was still unanswered."""
         self._backlog_until = time.monotonic() + _BACKLOG_SECONDS
 
     async def join(self) -> None:
-        if self._hurrying or time.monotonic() > self._backlog_until:
+        if self._flushes or time.monotonic() > self._backlog_until:
             return
-        if not self._leaving or self._leaving.is_set():
-            self._leaving = asyncio.Event()
-            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._leaving.set)
-        await self._leaving.wait()
+        if not self._released or self._released.is_set():
+            self._released = asyncio.Event()
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._released.set)
+        await self._released.wait()
 
     @contextmanager
-    def hurried(self) -> Iterator[None]:
+    def flushing(self) -> Iterator[None]:
         """For as long as a filter waits for binds, none is held back."""
-        self._hurrying += 1
-        if self._leaving:
-            self._leaving.set()
+        self._flushes += 1
+        if self._released:
+            self._released.set()
         try:
             yield
         finally:
-            self._hurrying -= 1
+            self._flushes -= 1

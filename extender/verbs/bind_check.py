@@ -19,15 +19,15 @@ _RIVAL_SECONDS = 0.3
 
 
 class Decision(NamedTuple):
-    room: NodeInfo
-    quote: Outcomes
+    node_info: NodeInfo
+    outcomes: Outcomes
     verdict: Verdict
 
 
 async def read_pod(context: Context, binding: Binding) -> Pod:
     """The newer of the watch's copy and filter's, unless only the server can know its claims."""
-    flight = context.flights.recent.get(binding.uid)
-    copies = [context.desk.cluster.pods.items.get(binding.uid), flight.pod if flight else None]
+    filter_result = context.in_flight.recent.get(binding.uid)
+    copies = [context.desk.cluster.pods.items.get(binding.uid), filter_result.pod if filter_result else None]
     known = [p for p in copies if p and (p.namespace, p.name) == (binding.namespace, binding.name)]
     pod = max(known, key=lambda copy: copy.version, default=None)
     if not pod or not all(ref.name for ref in pod.claims) or _uses_extended_claim(context, pod, binding.node):
@@ -46,51 +46,54 @@ async def read_claims(context: Context, pod: Pod, node: str) -> list[Claim]:
         await asyncio.sleep(_RIVAL_SECONDS)
         claims = await context.read_claims(pod, extended)
     for claim in claims:
-        if claim.picks is None:
+        if claim.results is None:
             raise Unavailable(f"ResourceClaim {pod.namespace}/{claim.key[1]} is not allocated")
-        for pick in claim.picks:
+        for result in claim.results:
             find = context.desk.cluster.inventory.find
-            if find(pick.device).listed:
+            if find(result.device).listed:
                 continue
-            if await kube_claims.is_published(context.api, pick.device, node) and not find(pick.device).listed:
-                raise Unavailable(f"device {pick.device} has not reached dra-extender's cache yet")
+            if await kube_claims.is_published(context.api, result.device, node) and not find(result.device).listed:
+                raise Unavailable(f"device {result.device} has not reached dra-extender's cache yet")
     return claims
 
 
 def decide(context: Context, pod: Pod, claims: list[Claim], node: str) -> Decision:
     """Makes no call, so that the caller can reserve before anything changes."""
     desk = context.desk
-    if node not in desk.cluster.ledger.rooms:
+    if node not in desk.cluster.ledger.node_infos:
         raise Unavailable(f"node {node} is not in dra-extender's ledger")
-    room = desk.as_seen_by(pod, [desk.cluster.ledger.rooms[node]])[0]
-    judge = desk.judge(pod, claims, thorough=True, binding=True)
-    quote, verdict = judge.quoter.quotes([room], desk.deadline())[0], judge.verdict(room, desk.deadline())
-    if verdict.reason is None and (taken := given_twice(context, pod, claims)):
-        verdict = verdicts.refuse(verdict.bill, Reason.NO_DEVICES, f"device {taken[0]} is held by another pod")
-        quote = (verdict,)
-    return Decision(room, quote, verdict)
+    node_info = desk.with_nominated_pods(pod, [desk.cluster.ledger.node_infos[node]])[0]
+    evaluator = desk.evaluator(pod, claims, exact=True, binding=True)
+    outcomes, verdict = (
+        evaluator.estimator.estimates([node_info], desk.deadline())[0],
+        evaluator.verdict(node_info, desk.deadline()),
+    )
+    if verdict.reason is None and (taken := allocated_twice(context, pod, claims)):
+        verdict = verdicts.refuse(verdict.cost, Reason.NO_DEVICES, f"device {taken[0]} is held by another pod")
+        outcomes = (verdict,)
+    return Decision(node_info, outcomes, verdict)
 
 
-def given_twice(context: Context, pod: Pod, claims: list[Claim]) -> list[DeviceId]:
+def allocated_twice(context: Context, pod: Pod, claims: list[Claim]) -> list[DeviceId]:
     """Exclusive devices that a placed pod holds through another claim, as when two schedulers race."""
     cluster = context.desk.cluster
     own = {claim.key for claim in claims}
-    devices = [p.device for claim in claims for p in claim.picks or () if p.exclusive and not p.admin]
+    devices = [p.device for claim in claims for p in claim.results or () if p.exclusive and not p.admin]
     if not devices:
         return []
     reserved = {
-        pick.device
-        for uid, reservation in cluster.reservations.items()
-        if uid != pod.uid and own.isdisjoint(reservation.holding.pod.claim_keys())
-        for pick in reservation.holding.picks
-        if pick.exclusive and not pick.admin
+        result.device
+        for uid, assumed_pod in cluster.assumed_pods.items()
+        if uid != pod.uid and own.isdisjoint(assumed_pod.pod_info.pod.claim_keys())
+        for result in assumed_pod.pod_info.results
+        if result.exclusive and not result.admin
     }
     return [
         device
         for device in devices
         if device in reserved
         or any(
-            uid in cluster.ledger.holdings and uid not in cluster.reservations
+            uid in cluster.ledger.pod_infos and uid not in cluster.assumed_pods
             for use in cluster.inventory.uses(device)
             if use.claim not in own and use.consumed is None
             for uid in cluster.users.get(use.claim, ())
@@ -100,13 +103,15 @@ def given_twice(context: Context, pod: Pod, claims: list[Claim]) -> list[DeviceI
 
 def _uses_extended_claim(context: Context, pod: Pod, node: str) -> bool:
     cluster = context.desk.cluster
-    room = cluster.ledger.rooms.get(node)
-    offered = room.node.allocatable if room else {}
-    return any(name in cluster.extended and not offered.get(name) for name in footprint.total(pod.shape))
+    node_info = cluster.ledger.node_infos.get(node)
+    offered = node_info.node.allocatable if node_info else {}
+    return any(name in cluster.extended and not offered.get(name) for name in footprint.total(pod.resources))
 
 
 def _is_contested(context: Context, pod: Pod, claim: Claim) -> bool:
     if len(claim.consumers) < 2 or not pod.is_consumer(claim.consumers[0]):
         return False
     find = context.desk.cluster.inventory.find
-    return any(rate.multiplier for pick in claim.picks or () for rate in find(pick.device).terms.worth or ())
+    return any(
+        mapping.multiplier for result in claim.results or () for mapping in find(result.device).config.mappings or ()
+    )

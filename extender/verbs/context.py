@@ -24,16 +24,16 @@ class Unavailable(Exception):
 class Context:
     api: Api
     desk: Desk
-    gate: Readiness
+    readiness: Readiness
     metrics: Metrics
     events: Events
     withhold: Callable[[list[DeviceId], list[DeviceId]], Awaitable[None]]
     """Given the devices just freed, which the scheduler now thinks usable, and those that another pod holds."""
-    flights: InFlightPods = field(default_factory=InFlightPods)
-    convoy: BindBatcher = field(default_factory=BindBatcher)
+    in_flight: InFlightPods = field(default_factory=InFlightPods)
+    batcher: BindBatcher = field(default_factory=BindBatcher)
 
-    def require_open(self) -> None:
-        if problem := self.gate.problem():
+    def require_ready(self) -> None:
+        if problem := self.readiness.problem():
             raise Unavailable(problem)
 
     async def claims_of(self, pod: Pod) -> list[Claim]:

@@ -18,93 +18,99 @@ from policy.placement.verdict import UNKNOWN_NODE
 _REUSE_SECONDS = 0.25
 
 
-async def filter_nodes(context: Context, offer: ExtenderArgs) -> Json:
-    context.require_open()
+async def filter_nodes(context: Context, args: ExtenderArgs) -> Json:
+    context.require_ready()
     if context.desk.busy:
-        context.convoy.note_backlog()
-    pod = offer.pod
+        context.batcher.note_backlog()
+    pod = args.pod
     claims = await context.claims_of(pod)
-    flight = assess(context, offer, claims)
-    if not flight.options and any(claim.picks is not None for claim in claims):
+    filter_result = assess(context, args, claims)
+    if not filter_result.options and any(claim.results is not None for claim in claims):
         claims = await context.read_claims(pod)  # The cached allocation may be one that bind has just cleared.
-        flight = assess(context, offer, claims)
+        filter_result = assess(context, args, claims)
     until = time.monotonic() + flights.WAIT_SECONDS
-    while (rivals := context.flights.crowding(flight)) and time.monotonic() < until:
-        with context.convoy.hurried():
-            await context.flights.await_landing(rivals, until)
-        flight = assess(context, offer, claims)
+    while (rivals := context.in_flight.rivals_of(filter_result)) and time.monotonic() < until:
+        with context.batcher.flushing():
+            await context.in_flight.wait_for_bind(rivals, until)
+        filter_result = assess(context, args, claims)
 
-    if flight.options:
-        context.flights.depart(flight)
+    if filter_result.options:
+        context.in_flight.add(filter_result)
         context.desk.waiting.passed(pod)
-    elif offer.names:
-        context.desk.waiting.rejected(pod, offer.names)
-    count(context, flight)
-    return _reply(offer, flight)
+    elif args.names:
+        context.desk.waiting.rejected(pod, args.names)
+    count(context, filter_result)
+    return _reply(args, filter_result)
 
 
-async def prioritize(context: Context, offer: ExtenderArgs) -> list[Json]:
-    context.require_open()
-    flight = _just_filtered(context, offer) or assess(context, offer, await context.claims_of(offer.pod))
-    points = scoring.scores(flight.rooms, flight.verdicts, context.desk.cluster.policy.scoring)
-    unknown = _unknown_names(offer, flight)
-    return wire.prioritize_reply(flight.names + unknown, points + [0] * len(unknown))
+async def prioritize(context: Context, args: ExtenderArgs) -> list[Json]:
+    context.require_ready()
+    filter_result = _just_filtered(context, args) or assess(context, args, await context.claims_of(args.pod))
+    points = scoring.scores(filter_result.node_infos, filter_result.verdicts, context.desk.cluster.policy.scoring)
+    unknown = _unknown_names(args, filter_result)
+    return wire.prioritize_reply(filter_result.names + unknown, points + [0] * len(unknown))
 
 
-def _just_filtered(context: Context, offer: ExtenderArgs) -> FilterResult | None:
-    flight = context.flights.recent.get(offer.pod.uid)
-    if not flight or flight.pod is not offer.pod or time.monotonic() - flight.began > _REUSE_SECONDS:
+def _just_filtered(context: Context, args: ExtenderArgs) -> FilterResult | None:
+    filter_result = context.in_flight.recent.get(args.pod.uid)
+    if (
+        not filter_result
+        or filter_result.pod is not args.pod
+        or time.monotonic() - filter_result.began > _REUSE_SECONDS
+    ):
         return None
-    context.desk.cluster.ledger.balance()
-    flight = flight if len(flight.names) == len(offer.names) else flight.narrowed()
-    return flight if flight.names == offer.names else None
+    context.desk.cluster.ledger.recompute()
+    filter_result = filter_result if len(filter_result.names) == len(args.names) else filter_result.narrowed()
+    return filter_result if filter_result.names == args.names else None
 
 
-def assess(context: Context, offer: ExtenderArgs, claims: Sequence[Claim]) -> FilterResult:
+def assess(context: Context, args: ExtenderArgs, claims: Sequence[Claim]) -> FilterResult:
     """The verdict on each node that we know."""
-    desk, pod = context.desk, offer.pod
-    rooms = desk.as_seen_by(pod, _rooms(context, offer))
-    verdicts = desk.judge(pod, claims).verdicts(rooms, desk.deadline())
-    names = offer.names if len(rooms) == len(offer.names) else [room.node.name for room in rooms]
-    return FilterResult(pod, names, rooms, verdicts, set(verdicts))
+    desk, pod = context.desk, args.pod
+    node_infos = desk.with_nominated_pods(pod, _node_infos(context, args))
+    verdicts = desk.evaluator(pod, claims).verdicts(node_infos, desk.deadline())
+    names = args.names if len(node_infos) == len(args.names) else [node_info.node.name for node_info in node_infos]
+    return FilterResult(pod, names, node_infos, verdicts, set(verdicts))
 
 
-def count(context: Context, flight: FilterResult) -> None:
-    if any(verdict.reason or verdict.bill.doubt for verdict in flight.distinct):
-        for verdict, nodes in Counter(flight.verdicts).items():
+def count(context: Context, filter_result: FilterResult) -> None:
+    if any(verdict.reason or verdict.cost.doubt for verdict in filter_result.distinct):
+        for verdict, nodes in Counter(filter_result.verdicts).items():
             if verdict.reason:
                 context.metrics.rejections.labels(verdict.reason).inc(nodes)
-            if verdict.bill.doubt:
-                context.metrics.uncertain.labels(verdict.bill.doubt).inc(nodes)
+            if verdict.cost.doubt:
+                context.metrics.uncertain.labels(verdict.cost.doubt).inc(nodes)
 
 
-def _rooms(context: Context, offer: ExtenderArgs) -> list[NodeInfo]:
+def _node_infos(context: Context, args: ExtenderArgs) -> list[NodeInfo]:
     ledger = context.desk.cluster.ledger
-    listed = ledger.rooms
+    listed = ledger.node_infos
     try:
-        return list(itemgetter(*offer.names)(listed)) if len(offer.names) > 1 else [listed[n] for n in offer.names]
+        return list(itemgetter(*args.names)(listed)) if len(args.names) > 1 else [listed[n] for n in args.names]
     except KeyError:
         found = (
-            listed.get(name) or ((node := offer.node(index)) and ledger.imagine(node))
-            for index, name in enumerate(offer.names)
+            listed.get(name) or ((node := args.node(index)) and ledger.preview(node))
+            for index, name in enumerate(args.names)
         )
-        return [room for room in found if room]
+        return [node_info for node_info in found if node_info]
 
 
-def _unknown_names(offer: ExtenderArgs, flight: FilterResult) -> list[str]:
-    return [] if len(flight.names) == len(offer.names) else sorted(set(offer.names).difference(flight.names))
+def _unknown_names(args: ExtenderArgs, filter_result: FilterResult) -> list[str]:
+    return (
+        [] if len(filter_result.names) == len(args.names) else sorted(set(args.names).difference(filter_result.names))
+    )
 
 
-def _reply(offer: ExtenderArgs, flight: FilterResult) -> Json:
-    names, failed = flight.names, dict.fromkeys(_unknown_names(offer, flight), UNKNOWN_NODE)
-    if len(flight.options) == len(flight.distinct):
-        return wire.filter_reply(offer, names, FailedNodes=failed)
+def _reply(args: ExtenderArgs, filter_result: FilterResult) -> Json:
+    names, failed = filter_result.names, dict.fromkeys(_unknown_names(args, filter_result), UNKNOWN_NODE)
+    if len(filter_result.options) == len(filter_result.distinct):
+        return wire.filter_reply(args, names, FailedNodes=failed)
     passed, hopeless = [], {}
-    for name, verdict in zip(names, flight.verdicts, strict=True):
+    for name, verdict in zip(names, filter_result.verdicts, strict=True):
         if verdict.reason is None:
             passed.append(name)
         elif verdict.resolvable:
             failed[name] = verdict.summary
         else:
             hopeless[name] = verdict.summary
-    return wire.filter_reply(offer, passed, FailedNodes=failed, FailedAndUnresolvableNodes=hopeless)
+    return wire.filter_reply(args, passed, FailedNodes=failed, FailedAndUnresolvableNodes=hopeless)

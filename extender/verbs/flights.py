@@ -17,7 +17,7 @@ from cachetools import FIFOCache
 from policy.model import quantity
 from policy.model.pods import Pod
 from policy.model.quantity import Amounts
-from policy.placement.node_info import NodeInfo, bulk
+from policy.placement.node_info import NodeInfo, dominant_size
 from policy.placement.verdict import Verdict
 
 WAIT_SECONDS = 0.1
@@ -28,7 +28,7 @@ MAX_REMEMBERED = 64
 class FilterResult:
     pod: Pod
     names: list[str]
-    rooms: Sequence[NodeInfo]
+    node_infos: Sequence[NodeInfo]
     verdicts: Sequence[Verdict]
     distinct: Collection[Verdict]
     began: float = 0
@@ -38,8 +38,8 @@ class FilterResult:
         return [verdict for verdict in self.distinct if verdict.reason is None]
 
     @cached_property
-    def cost(self) -> Amounts:
-        return quantity.largest(option.bill.total for option in self.options)
+    def largest_total(self) -> Amounts:
+        return quantity.largest(option.cost.total for option in self.options)
 
     @cached_property
     def by_node(self) -> dict[str, Verdict]:
@@ -48,62 +48,68 @@ class FilterResult:
     def foreseen(self, node: str) -> Verdict | None:
         return self.verdicts[self.names.index(node)] if node in self.names else None
 
-    def narrowed(self) -> "Flight":
+    def narrowed(self) -> "FilterResult":
         """To the nodes that passed."""
         passed = [verdict.reason is None for verdict in self.verdicts]
-        names, rooms, verdicts = (
+        names, node_infos, verdicts = (
             compress(self.names, passed),
-            compress(self.rooms, passed),
+            compress(self.node_infos, passed),
             compress(self.verdicts, passed),
         )
-        return FilterResult(self.pod, list(names), list(rooms), list(verdicts), self.options)
+        return FilterResult(self.pod, list(names), list(node_infos), list(verdicts), self.options)
 
 
 class InFlightPods:
     def __init__(self) -> None:
         self.recent: FIFOCache[str, FilterResult] = FIFOCache(MAX_REMEMBERED)
-        self._airborne: dict[str, FilterResult] = {}
-        self._landing = asyncio.Event()
-        self._last_landing = float("-inf")
+        self._undecided: dict[str, FilterResult] = {}
+        self._decided = asyncio.Event()
+        self._last_decision = float("-inf")
 
-    def depart(self, flight: FilterResult) -> None:
-        flight.began = time.monotonic()
-        self.recent[flight.pod.uid] = flight
+    def add(self, filter_result: FilterResult) -> None:
+        filter_result.began = time.monotonic()
+        self.recent[filter_result.pod.uid] = filter_result
         # If binds have stopped coming, as while a gang assembles, waiting for them would be in vain.
-        if flight.began - self._last_landing < 10 * WAIT_SECONDS:
-            self._airborne[flight.pod.uid] = flight
+        if filter_result.began - self._last_decision < 10 * WAIT_SECONDS:
+            self._undecided[filter_result.pod.uid] = filter_result
 
-    def land(self, uid: str) -> None:
-        self._last_landing = time.monotonic()
-        if self._airborne.pop(uid, None):
-            self._landing.set()
+    def remove(self, uid: str) -> None:
+        self._last_decision = time.monotonic()
+        if self._undecided.pop(uid, None):
+            self._decided.set()
 
-    def crowding(self, flight: FilterResult) -> list[str]:
+    def rivals_of(self, filter_result: FilterResult) -> list[str]:
         """The UIDs of the pods in flight that could take the room this one needs on one of its nodes."""
         oldest = time.monotonic() - 10 * WAIT_SECONDS
-        self._airborne = {uid: f for uid, f in self._airborne.items() if f.began > oldest and uid != flight.pod.uid}
-        if not self._airborne:
+        self._undecided = {
+            uid: f for uid, f in self._undecided.items() if f.began > oldest and uid != filter_result.pod.uid
+        }
+        if not self._undecided:
             return []
-        others = self._airborne.values()
-        worst = quantity.total(f.cost for f in (flight, *others))
-        worst_bulk = bulk((name, worst[name]) for name in flight.cost)
-        tight = [room for room in flight.rooms if room.headroom <= worst_bulk]
-        for resource, own in flight.cost.items():
-            for room in [room for room in tight if own <= room.free.get(resource, 0) < worst[resource]]:
-                rivals = [other for other in others if room.node.name in other.by_node]
+        others = self._undecided.values()
+        worst = quantity.total(f.largest_total for f in (filter_result, *others))
+        worst_size = dominant_size((name, worst[name]) for name in filter_result.largest_total)
+        tight = [node_info for node_info in filter_result.node_infos if node_info.free_size <= worst_size]
+        for resource, own in filter_result.largest_total.items():
+            for node_info in [
+                node_info for node_info in tight if own <= node_info.free.get(resource, 0) < worst[resource]
+            ]:
+                rivals = [other for other in others if node_info.node.name in other.by_node]
                 # The scheduler counts requests itself, so only claims can take it by surprise.
-                hidden = room.claimed(resource) or any(f.pod.claims for f in (flight, *rivals))
-                if hidden and room.free[resource] < own + sum(rival.cost.get(resource, 0) for rival in rivals):
+                hidden = node_info.claimed(resource) or any(f.pod.claims for f in (filter_result, *rivals))
+                if hidden and node_info.free[resource] < own + sum(
+                    rival.largest_total.get(resource, 0) for rival in rivals
+                ):
                     return [rival.pod.uid for rival in rivals]
         return []
 
-    async def await_landing(self, uids: Collection[str], until: float) -> None:
+    async def wait_for_bind(self, uids: Collection[str], until: float) -> None:
         """Until one of these has landed. Those that keep us waiting past `until` are given up on."""
         with suppress(TimeoutError):
             async with asyncio.timeout(until - time.monotonic()):
-                while all(uid in self._airborne for uid in uids):
-                    self._landing.clear()
-                    await self._landing.wait()
+                while all(uid in self._undecided for uid in uids):
+                    self._decided.clear()
+                    await self._decided.wait()
                 return
         for uid in uids:
-            self._airborne.pop(uid, None)
+            self._undecided.pop(uid, None)

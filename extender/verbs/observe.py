@@ -18,15 +18,15 @@ from policy.placement.node_info import PodInfo
 log = structlog.get_logger()
 
 
-async def filter_nodes(context: Context, offer: ExtenderArgs) -> Json:
+async def filter_nodes(context: Context, args: ExtenderArgs) -> Json:
     _require_no_other_leader(context)
     with _if_possible():
-        context.require_open()
-        enforcing.count(context, enforcing.assess(context, offer, context.desk.claims_of(offer.pod)))
-    return wire.filter_reply(offer, offer.names)
+        context.require_ready()
+        enforcing.count(context, enforcing.assess(context, args, context.desk.claims_of(args.pod)))
+    return wire.filter_reply(args, args.names)
 
 
-async def prioritize(context: Context, offer: ExtenderArgs) -> list[Json]:
+async def prioritize(context: Context, args: ExtenderArgs) -> list[Json]:
     return []
 
 
@@ -43,31 +43,31 @@ async def bind(context: Context, binding: Binding) -> Json:
     try:
         await kube_pods.bind(context.api, *binding)
     except ApiError:
-        cluster.release(binding.uid)
+        cluster.forget(binding.uid)
         context.metrics.binds.labels("failed").inc()
         raise
-    if reservation := cluster.reservations.get(binding.uid):
-        reservation.bound_at = context.desk.clock()
+    if assumed_pod := cluster.assumed_pods.get(binding.uid):
+        assumed_pod.bound_at = context.desk.clock()
     context.metrics.binds.labels("bound").inc()
     return {"Error": ""}
 
 
 async def _report(context: Context, binding: Binding) -> None:
     """Reserves even what it would refuse, as the pod is going there, so that a burst is judged rightly."""
-    context.require_open()
+    context.require_ready()
     pod = await bind_check.read_pod(context, binding)
     claims = await bind_check.read_claims(context, pod, binding.node)
-    room, _, verdict = bind_check.decide(context, pod, claims, binding.node)
+    node_info, _, verdict = bind_check.decide(context, pod, claims, binding.node)
     if verdict.reason:
         context.metrics.would_refuse.labels(verdict.reason).inc()
-        log.warning("would refuse", pod=str(pod), node=binding.node, cause=verdict.describe(room))
-    if pod.uid not in context.desk.cluster.ledger.holdings:
-        holding = PodInfo(pod, binding.node, verdict.bill.total, verdict.bill.requested, "binding")
-        context.desk.cluster.reserve(holding, max((claim.version for claim in claims), default=0))
+        log.warning("would refuse", pod=str(pod), node=binding.node, cause=verdict.describe(node_info))
+    if pod.uid not in context.desk.cluster.ledger.pod_infos:
+        pod_info = PodInfo(pod, binding.node, verdict.cost.total, verdict.cost.requested, "binding")
+        context.desk.cluster.assume(pod_info, max((claim.version for claim in claims), default=0))
 
 
 def _require_no_other_leader(context: Context) -> None:
-    if context.gate.tenure and context.gate.tenure.held_by_another:
+    if context.readiness.lease_follower and context.readiness.lease_follower.held_by_another:
         raise Unavailable("this dra-extender is a standby: its scheduler does not hold the Lease")
 
 

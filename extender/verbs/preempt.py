@@ -10,19 +10,19 @@ SCHEDULER_SECONDS = 3
 
 
 async def preempt(context: Context, preemption: Preemption) -> Json:
-    context.require_open()
+    context.require_ready()
     desk, pod = context.desk, preemption.pod
     claims = await context.claims_of(pod)
     if desk.plan_of(pod):
         return wire.preempt_reply({})  # Its victims are still terminating: nobody more need go.
-    listed = desk.cluster.ledger.rooms
+    listed = desk.cluster.ledger.node_infos
     planner = desk.planner(pod, claims, [uid for victims in preemption.victims.values() for uid in victims.uids])
     expired = desk.deadline()
     kept: dict[str, Victims] = {}
-    for room in desk.as_seen_by(pod, [listed[name] for name in preemption.victims if name in listed]):
+    for node_info in desk.with_nominated_pods(pod, [listed[name] for name in preemption.victims if name in listed]):
         if kept and expired():
             break
-        if plan := planner.plan(room, desk.deadline()):
+        if plan := planner.plan(node_info, desk.deadline()):
             uids, violations = preemption.victims[plan.node]
             if uids := uids + [victim.uid for victim in plan.victims]:  # An empty list would be an error.
                 kept[plan.node] = Victims(uids, violations)

@@ -54,39 +54,39 @@ class Preemption(NamedTuple):
     victims: dict[str, Victims]
 
 
-def parse_offer(body: bytes) -> ExtenderArgs:
-    return (_parse_offer if len(body) > _MAX_KEPT_BYTES else _parse_last_offer)(body)
+def parse_args(body: bytes) -> ExtenderArgs:
+    return (_parse_args if len(body) > _MAX_KEPT_BYTES else _parse_last_args)(body)
 
 
-def _parse_offer(body: bytes) -> ExtenderArgs:
-    args = _envelope(body)
-    pod = _pod(args)
-    if args.get("NodeNames") is not None:
-        names = fields.sequence(args, "NodeNames")
+def _parse_args(body: bytes) -> ExtenderArgs:
+    envelope = _envelope(body)
+    pod = _pod(envelope)
+    if envelope.get("NodeNames") is not None:
+        names = fields.sequence(envelope, "NodeNames")
         try:
             "".join(names)  # The quickest way to check every element.
         except TypeError as error:
             raise Malformed(f"NodeNames: expected a list of strings ({error})") from None
         return ExtenderArgs(pod, names, None)
-    if args.get("Nodes") is None:
+    if envelope.get("Nodes") is None:
         raise Malformed("NodeNames or Nodes: one is required")
-    whole = fields.sections(fields.section(args, "Nodes"), "items")
+    whole = fields.sections(fields.section(envelope, "Nodes"), "items")
     return ExtenderArgs(pod, [fields.required(fields.section(node, "metadata"), "name") for node in whole], whole)
 
 
-_parse_last_offer = lru_cache(1)(_parse_offer)
+_parse_last_args = lru_cache(1)(_parse_args)
 """When filter has passed every node, prioritize is sent the very same bytes."""
 
 
 def parse_binding(body: bytes) -> Binding:
-    args = _envelope(body)
-    return Binding(*(_name(args, key) for key in ("PodNamespace", "PodName", "PodUID", "Node")))
+    envelope = _envelope(body)
+    return Binding(*(_name(envelope, key) for key in ("PodNamespace", "PodName", "PodUID", "Node")))
 
 
 def parse_preemption(body: bytes) -> Preemption:
-    args = _envelope(body)
+    envelope = _envelope(body)
     found = {}
-    offered = fields.section(args, "NodeNameToMetaVictims") or fields.section(args, "NodeNameToVictims")
+    offered = fields.section(envelope, "NodeNameToMetaVictims") or fields.section(envelope, "NodeNameToVictims")
     for node in offered:
         victims = fields.section(offered, node)
         uids = [
@@ -94,15 +94,15 @@ def parse_preemption(body: bytes) -> Preemption:
             for pod in fields.sections(victims, "Pods")
         ]
         found[node] = Victims(uids, fields.integer(victims, "NumPDBViolations"))
-    return Preemption(_pod(args), found)
+    return Preemption(_pod(envelope), found)
 
 
-def filter_reply(offer: ExtenderArgs, passed: list[str], **failures: dict[str, str]) -> Json:
+def filter_reply(args: ExtenderArgs, passed: list[str], **failures: dict[str, str]) -> Json:
     reply: Json = {"FailedNodes": {}, "FailedAndUnresolvableNodes": {}, "Error": "", **failures}
-    if offer.whole is None:
+    if args.whole is None:
         return reply | {"NodeNames": passed}
     wanted = set(passed)
-    return reply | {"Nodes": {"items": [n for name, n in zip(offer.names, offer.whole, strict=True) if name in wanted]}}
+    return reply | {"Nodes": {"items": [n for name, n in zip(args.names, args.whole, strict=True) if name in wanted]}}
 
 
 def prioritize_reply(names: list[str], scores: list[int]) -> list[Json]:
@@ -126,16 +126,16 @@ def preempt_reply(victims: dict[str, Victims]) -> Json:
 def _envelope(body: bytes) -> Json:
     """Go matches these keys without regard to case."""
     try:
-        args: Any = orjson.loads(body)
+        envelope: Any = orjson.loads(body)
     except orjson.JSONDecodeError as error:
         raise Malformed(f"the body is not valid JSON: {error}") from None
-    if not isinstance(args, dict):
-        raise fields.unexpected("the body", "an object", args)
-    return {_KEYS[key.lower()]: value for key, value in args.items() if key.lower() in _KEYS}
+    if not isinstance(envelope, dict):
+        raise fields.unexpected("the body", "an object", envelope)
+    return {_KEYS[key.lower()]: value for key, value in envelope.items() if key.lower() in _KEYS}
 
 
-def _pod(args: Json) -> Pod:
-    if not (raw := fields.section(args, "Pod")):
+def _pod(envelope: Json) -> Pod:
+    if not (raw := fields.section(envelope, "Pod")):
         raise Malformed("Pod: is required")
     try:
         return _parse_pod(raw)
@@ -143,8 +143,8 @@ def _pod(args: Json) -> Pod:
         raise Malformed(f"Pod: {error}") from None
 
 
-def _name(args: Json, key: str) -> str:
-    value = args.get(key)
+def _name(envelope: Json, key: str) -> str:
+    value = envelope.get(key)
     if not isinstance(value, str) or not _NAME.fullmatch(value):
         raise fields.unexpected(key, "a Kubernetes name", value)
     return value

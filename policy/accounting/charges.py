@@ -26,51 +26,53 @@ class Charge(NamedTuple):
     """The part of the entry's mapping that its containers' requests may already cover."""
     mapped: bool
     """It takes resources for itself, so it cannot serve two pods."""
-    flaw: str
+    mapping_error: str
 
 
 def aliases_of(pod: Pod, name: str) -> tuple[str, ...]:
     return tuple([ref.alias for ref in pod.claims if ref.name == name])
 
 
-def charge(shape: PodResources, name: str, aliases: tuple[str, ...], devices: Iterable[AllocatedDevice]) -> Charge:
+def charge(resources: PodResources, name: str, aliases: tuple[str, ...], devices: Iterable[AllocatedDevice]) -> Charge:
     exact: Amounts = {}  # Products of two nano amounts, so that the claim is rounded only once.
     mirrored: Amounts = {}
     per_pod: Amounts = {}
     per_container: Amounts = {}
-    flaw = ""
+    mapping_error = ""
     mapped = priced = False
     missing = None
-    for pick, item in devices:
-        if pick.admin:
+    for result, device_info in devices:
+        if result.admin:
             continue
-        missing = missing if item.listed else pick.device
-        priced = priced or bool(item.listed and item.terms.worth)
-        if item.terms.flaw:
-            flaw = f"device {pick.device}: {item.terms.flaw}"
-        for rate in item.terms.worth or ():
-            if rate.capacity_key and pick.consumed is None and item.listed:
-                flaw = f"device {pick.device} is mapped by {rate.capacity_key} but records no consumed capacity"
-            amount = _units(rate, pick.consumed, item) * rate.multiplier
-            mapped = mapped or bool(rate.multiplier)
-            _add(exact, rate.resource, amount)
-            _add(mirrored, rate.resource, amount if item.terms.mirrored else 0)
-            _add(per_pod, rate.resource, rate.per_pod)
-            _add(per_container, rate.resource, rate.per_container)
+        missing = missing if device_info.listed else result.device
+        priced = priced or bool(device_info.listed and device_info.config.mappings)
+        if device_info.config.mapping_error:
+            mapping_error = f"device {result.device}: {device_info.config.mapping_error}"
+        for mapping in device_info.config.mappings or ():
+            if mapping.capacity_key and result.consumed is None and device_info.listed:
+                mapping_error = (
+                    f"device {result.device} is mapped by {mapping.capacity_key} but records no consumed capacity"
+                )
+            amount = _units(mapping, result.consumed, device_info) * mapping.multiplier
+            mapped = mapped or bool(mapping.multiplier)
+            _add(exact, mapping.resource, amount)
+            _add(mirrored, mapping.resource, amount if device_info.config.mirrored else 0)
+            _add(per_pod, mapping.resource, mapping.per_pod)
+            _add(per_container, mapping.resource, mapping.per_container)
     if missing and priced:
-        flaw = f"device {missing} is in no ResourceSlice"
-    users = tuple([c for c in shape.containers if c.claims and not set(aliases).isdisjoint(c.claims)])
+        mapping_error = f"device {missing} is in no ResourceSlice"
+    users = tuple([c for c in resources.containers if c.claims and not set(aliases).isdisjoint(c.claims)])
     entry = ClaimStatus(name, tuple([c.name for c in users]), _to_nano(exact), per_pod, per_container)
-    return Charge(entry, users, _to_nano(mirrored), mapped, flaw)
+    return Charge(entry, users, _to_nano(mirrored), mapped, mapping_error)
 
 
-def _units(rate: ResourceMapping, consumed: Amounts | None, item: DeviceInfo) -> int:
-    if not rate.capacity_key:
+def _units(mapping: ResourceMapping, consumed: Amounts | None, device_info: DeviceInfo) -> int:
+    if not mapping.capacity_key:
         return NANO
     if consumed is None:  # A new pod is refused for this. One bound regardless holds the whole device.
-        consumed = {name: capacity.value for name, capacity in item.device.capacity.items()}
-    qualified = slices.qualify(item.device.driver, rate.capacity_key)
-    return consumed.get(qualified, consumed.get(qualified.removeprefix(f"{item.device.driver}/"), 0))
+        consumed = {name: capacity.value for name, capacity in device_info.device.capacity.items()}
+    qualified = slices.qualify(device_info.device.driver, mapping.capacity_key)
+    return consumed.get(qualified, consumed.get(qualified.removeprefix(f"{device_info.device.driver}/"), 0))
 
 
 def _add(amounts: Amounts, resource: str, amount: int) -> None:
@@ -82,7 +84,7 @@ def _to_nano(products: Amounts) -> Amounts:
     return {name: -(-product // NANO) for name, product in products.items()}
 
 
-def settle(charges: Iterable[Charge]) -> tuple[ClaimStatus, ...]:
+def apply_offsets(charges: Iterable[Charge]) -> tuple[ClaimStatus, ...]:
     """Offsets mirrored claims, each request once and in claim-name order, and drops empty entries."""
     offset: dict[tuple[str, str], int] = {}
     settled = []
@@ -106,12 +108,12 @@ def of_bound_pod(pod: Pod, claims: Mapping[ClaimKey, Claim], find: Find) -> tupl
     charges, incomplete = [], []
     for key in pod.claim_keys():
         claim = claims.get(key)
-        if claim and claim.picks:
-            devices = [AllocatedDevice(pick, find(pick.device)) for pick in claim.picks if not pick.admin]
-            charges.append(charge(pod.shape, key[1], aliases_of(pod, key[1]), devices))
-            if not all(given.item.listed for given in devices):
+        if claim and claim.results:
+            devices = [AllocatedDevice(result, find(result.device)) for result in claim.results if not result.admin]
+            charges.append(charge(pod.resources, key[1], aliases_of(pod, key[1]), devices))
+            if not all(allocated.device_info.listed for allocated in devices):
                 incomplete.append(key[1])
-    found = {entry.claim: entry for entry in settle(charges)}
+    found = {entry.claim: entry for entry in apply_offsets(charges)}
     for noted in claim_statuses.parse_annotation(pod.annotation) if incomplete and pod.annotation else ():
         if noted.claim in incomplete:
             found[noted.claim] = _at_least(noted, found.get(noted.claim, noted))

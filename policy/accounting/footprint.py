@@ -12,9 +12,9 @@ LATEST_MINOR = 37
 
 
 def total(
-    shape: PodResources,
+    resources: PodResources,
     entries: Sequence[ClaimStatus] = (),
-    granted: StatusResources | None = None,
+    status_resources: StatusResources | None = None,
     recorded: Collection[str] = (),
     minor: int = LATEST_MINOR,
 ) -> Amounts:
@@ -23,81 +23,91 @@ def total(
     `recorded` names the claims that have a status entry, which the kubelet's own figures include.
     """
     if not entries:
-        return _total(shape, granted, (), (), minor)
+        return _total(resources, status_resources, (), (), minor)
     seen = quantity.total(entry.total() for entry in entries if entry.claim in recorded)
     unseen = quantity.total(entry.total() for entry in entries if entry.claim not in recorded)
-    return _total(shape, granted, tuple(seen.items()), tuple(unseen.items()), minor)
+    return _total(resources, status_resources, tuple(seen.items()), tuple(unseen.items()), minor)
 
 
 @lru_cache(16384)
 def _total(
-    shape: PodResources,
-    granted: StatusResources | None,
+    resources: PodResources,
+    status_resources: StatusResources | None,
     seen: tuple[tuple[str, int], ...],
     unseen: tuple[tuple[str, int], ...],
     minor: int,
 ) -> Amounts:
-    if not granted:
-        amounts = quantity.total((_requested(shape), dict(seen)))
+    if not status_resources:
+        amounts = quantity.total((_requested(resources), dict(seen)))
     elif minor < LATEST_MINOR:
-        amounts = quantity.total((pod_resources.peak(shape.containers, lambda c: _most(c, granted)), dict(seen)))
+        amounts = quantity.total(
+            (pod_resources.peak(resources.containers, lambda c: _most(c, status_resources)), dict(seen))
+        )
     else:
-        amounts = _while_resizing(shape, granted, dict(seen))
+        amounts = _while_resizing(resources, status_resources, dict(seen))
     quantity.add(amounts, dict(unseen))
-    for name, requested in shape.pod_requests.items():
+    for name, requested in resources.pod_requests.items():
         amounts[name] = requested
-        if granted and granted.has_pod_resources:
-            held = max(granted.pod_allocated.get(name, 0), granted.pod_actuated.get(name, 0))
-            amounts[name] = held if granted.infeasible else max(held, requested)
-    quantity.add(amounts, shape.overhead)
+        if status_resources and status_resources.has_pod_resources:
+            held = max(status_resources.pod_allocated.get(name, 0), status_resources.pod_actuated.get(name, 0))
+            amounts[name] = held if status_resources.infeasible else max(held, requested)
+    quantity.add(amounts, resources.overhead)
     return {n: quantity.round_up(a, MILLI if n == "cpu" else NANO) for n, a in amounts.items() if a}
 
 
-def _requested(shape: PodResources) -> Amounts:
-    return pod_resources.peak(shape.containers, lambda container: container.requests)
+def _requested(resources: PodResources) -> Amounts:
+    return pod_resources.peak(resources.containers, lambda container: container.requests)
 
 
-def _most(container: Container, granted: StatusResources) -> Amounts:
+def _most(container: Container, status_resources: StatusResources) -> Amounts:
     """Through 1.36 each container counts at the largest of its sizes."""
-    held = [sizes[container.name] for sizes in (granted.allocated, granted.actuated) if container.name in sizes]
+    held = [
+        sizes[container.name]
+        for sizes in (status_resources.allocated, status_resources.actuated)
+        if container.name in sizes
+    ]
     if container.role == "init" or not held:
         return container.requests
-    return quantity.largest(held if granted.infeasible else (container.requests, *held))
+    return quantity.largest(held if status_resources.infeasible else (container.requests, *held))
 
 
-def _while_resizing(shape: PodResources, granted: StatusResources, claimed: Amounts) -> Amounts:
+def _while_resizing(resources: PodResources, status_resources: StatusResources, claimed: Amounts) -> Amounts:
     """From 1.37 the pod counts at the largest of its desired, allocated and actuated totals."""
-    totals = [] if granted.infeasible else [quantity.total((_requested(shape), claimed))]
-    if granted.pod_allocated and granted.pod_actuated:
-        return quantity.largest((*totals, granted.pod_allocated, granted.pod_actuated))
+    totals = [] if status_resources.infeasible else [quantity.total((_requested(resources), claimed))]
+    if status_resources.pod_allocated and status_resources.pod_actuated:
+        return quantity.largest((*totals, status_resources.pod_allocated, status_resources.pod_actuated))
 
     def allocated(container: Container) -> Amounts:
-        return granted.allocated.get(container.name) or ({} if granted.infeasible else container.requests)
+        return status_resources.allocated.get(container.name) or (
+            {} if status_resources.infeasible else container.requests
+        )
 
-    totals.append(quantity.total((pod_resources.peak(shape.containers, allocated), claimed)))
-    totals.append(pod_resources.peak(shape.containers, lambda c: granted.actuated.get(c.name) or allocated(c)))
+    totals.append(quantity.total((pod_resources.peak(resources.containers, allocated), claimed)))
+    totals.append(
+        pod_resources.peak(resources.containers, lambda c: status_resources.actuated.get(c.name) or allocated(c))
+    )
     return quantity.largest(totals)
 
 
-def pod_level_excess(shape: PodResources, entries: Sequence[ClaimStatus]) -> str:
+def pod_level_excess(resources: PodResources, entries: Sequence[ClaimStatus]) -> str:
     """How the containers and claims together pass what the pod as a whole declares, if they do."""
-    if not entries or not (shape.pod_requests or shape.pod_limits):
+    if not entries or not (resources.pod_requests or resources.pod_limits):
         return ""
     claimed = quantity.total(entry.total() for entry in entries)
-    limits = quantity.total((pod_resources.peak(shape.containers, lambda c: c.limits), claimed))
+    limits = quantity.total((pod_resources.peak(resources.containers, lambda c: c.limits), claimed))
     checks = [
-        ("containers and claims request", quantity.total((_requested(shape), claimed)), "request"),
+        ("containers and claims request", quantity.total((_requested(resources), claimed)), "request"),
         ("containers and claims may use", {n: a for n, a in limits.items() if _is_hugepages(n)}, "limit"),
     ]
-    for container in shape.containers:
+    for container in resources.containers:
         if container.role == "app":
             own = quantity.total(e.total(containers=1) for e in entries if container.name in e.containers)
             used = {n: a + own.get(n, 0) for n, a in container.limits.items() if not _is_hugepages(n)}
             checks.append((f"container {container.name} and its claims may use", used, "limit"))
     for subject, amounts, bound in checks:
-        for name, allowed in (shape.pod_requests if bound == "request" else shape.pod_limits).items():
+        for name, allowed in (resources.pod_requests if bound == "request" else resources.pod_limits).items():
             if amounts.get(name, 0) > allowed:
-                have, most = quantity.spell(name, amounts[name]), quantity.spell(name, allowed)
+                have, most = quantity.format_amount(name, amounts[name]), quantity.format_amount(name, allowed)
                 return f"{subject} {have} {name}, but the pod-level {bound} is {most}"
     return ""
 

@@ -39,36 +39,36 @@ class QuotaLine(NamedTuple):
 def covers(quota: Quota, pod: Pod) -> bool:
     if not quota.scopes:
         return True
-    shape, traits = pod.shape, pod.traits
+    resources, attributes = pod.resources, pod.attributes
     sizes = [
-        shape.pod_requests,
-        shape.pod_limits,
-        *(s for c in shape.containers for s in (c.requests, c.limits)),
+        resources.pod_requests,
+        resources.pod_limits,
+        *(s for c in resources.containers for s in (c.requests, c.limits)),
     ]
     best_effort = not any(size.get("cpu") or size.get("memory") for size in sizes)
     facts = {
-        "Terminating": traits.has_deadline,
-        "NotTerminating": not traits.has_deadline,
+        "Terminating": attributes.has_deadline,
+        "NotTerminating": not attributes.has_deadline,
         "BestEffort": best_effort,
         "NotBestEffort": not best_effort,
-        "CrossNamespacePodAffinity": traits.crosses_namespaces,
+        "CrossNamespacePodAffinity": attributes.crosses_namespaces,
     }
     return all(
-        scope.holds(traits.priority_class or None) if scope.key == "PriorityClass" else facts.get(scope.key)
+        scope.holds(attributes.priority_class or None) if scope.key == "PriorityClass" else facts.get(scope.key)
         for scope in quota.scopes
     )
 
 
-def count_devices(spec: ClaimSpec, picks: Iterable[DeviceResult], class_names: Mapping[str, str]) -> Amounts:
+def count_devices(spec: ClaimSpec, results: Iterable[DeviceResult], class_names: Mapping[str, str]) -> Amounts:
     counts: Amounts = {}
-    for pick in picks if class_names else ():
-        request = spec.request(pick.request)
-        if request and not pick.admin and (name := class_names.get(request.device_class)):
+    for result in results if class_names else ():
+        request = spec.request(result.request)
+        if request and not result.admin and (name := class_names.get(request.device_class)):
             counts[name] = counts.get(name, 0) + NANO
     return counts
 
 
-def allowances(
+def quota_lines(
     quota: Quota, used: Amounts, devices: Amounts, paid: Collection[ClaimKey], device_names: Collection[str]
 ) -> list[QuotaLine]:
     """The lines of a quota that we enforce."""

@@ -13,7 +13,7 @@ from policy.model import fields, quantity, resource_mappings
 _DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h)"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _MAX_QUARANTINE_SECONDS = 10 * 365 * 86400
-_WORTH_KEYS = {
+_MAPPING_KEYS = {
     "mapping": ("deviceMultiplier", "capacityKey", "capacityMultiplier"),
     "overhead": ("perPod", "perContainer"),
 }
@@ -37,14 +37,14 @@ def _compute_resource(name: str) -> str:
     return name
 
 
-def _worth(resources: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+def _mappings(resources: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     for resource, parts in resources.items():
         for part in parts:
-            if part not in _WORTH_KEYS:
+            if part not in _MAPPING_KEYS:
                 raise ValueError(f"{resource}.{part}: unknown key")
-            if unknown := fields.section(parts, part).keys() - _WORTH_KEYS[part]:
+            if unknown := fields.section(parts, part).keys() - _MAPPING_KEYS[part]:
                 raise ValueError(f"{resource}.{part}.{min(unknown)}: unknown key")
-    resource_mappings.parse_worth(resources)
+    resource_mappings.parse_mappings(resources)
     return resources
 
 
@@ -77,7 +77,7 @@ class Driver(Section):
     name: Name
     selector: Selector | None = None
     unlisted_name_prefix: Name | None = None
-    node_allocatable_resources: Annotated[dict[str, dict[str, Any]], AfterValidator(_worth)] | None = None
+    node_allocatable_resources: Annotated[dict[str, dict[str, Any]], AfterValidator(_mappings)] | None = None
     accounting: Literal["additive", "mirrored"] | None = None
     unhealthy_conditions: list[Condition] | None = None
     unhealthy_selector: Selector | None = None

@@ -81,7 +81,7 @@ def _rule(driver: schema.Driver) -> Rule:
         driver.name,
         driver.selector,
         driver.unlisted_name_prefix,
-        None if mapped is None else resource_mappings.parse_worth(mapped),
+        None if mapped is None else resource_mappings.parse_mappings(mapped),
         None if driver.accounting is None else driver.accounting == "mirrored",
         None if conditions is None else tuple((c.type, c.status) for c in conditions),
         driver.unhealthy_selector,

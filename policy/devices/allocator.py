@@ -23,8 +23,8 @@ class SearchLimitExceeded(Exception):
 
 
 class AllocatedDevice(NamedTuple):
-    pick: DeviceResult
-    item: DeviceInfo
+    result: DeviceResult
+    device_info: DeviceInfo
 
 
 Solution = tuple[tuple[AllocatedDevice, ...], ...]
@@ -34,7 +34,7 @@ Solution = tuple[tuple[AllocatedDevice, ...], ...]
 class NodeDevices(NamedTuple):
     """A node's devices, as they are or as they would be."""
 
-    shelves: tuple[SliceInfo, ...]
+    slice_infos: tuple[SliceInfo, ...]
     released: frozenset[ClaimKey] = frozenset()
     """Claims to treat as deallocated."""
     promised: tuple[DeviceResult, ...] = ()
@@ -44,8 +44,8 @@ class NodeDevices(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    shelf: SliceInfo
-    item: DeviceInfo
+    slice_info: SliceInfo
+    device_info: DeviceInfo
     consumed: Amounts
     doubtful: bool
 
@@ -60,7 +60,7 @@ class _Choice(NamedTuple):
 class Allocator:
     claims: Sequence[ClaimSpec]
     classes: Mapping[str, DeviceClass]
-    scene: NodeDevices
+    node_devices: NodeDevices
     expired: Expired
     _chosen: list[_Choice] = field(default_factory=list)
     _candidates: dict[Request, list[_Candidate]] = field(default_factory=dict)
@@ -71,21 +71,21 @@ class Allocator:
         """Each solution in the allocator's order, and whether it rests on a selector we cannot evaluate."""
         requests = [(index, options) for index, claim in enumerate(self.claims) for options in claim.requests]
         for _ in self._satisfy(requests):
-            given: list[list[AllocatedDevice]] = [[] for _ in self.claims]
-            for claim, request, (shelf, item, consumed, _doubt) in self._chosen:
-                given[claim].append(give(request, shelf.pool, item, consumed))
-            yield tuple(map(tuple, given)), any(choice.candidate.doubtful for choice in self._chosen)
+            allocated: list[list[AllocatedDevice]] = [[] for _ in self.claims]
+            for claim, request, (slice_info, device_info, consumed, _doubt) in self._chosen:
+                allocated[claim].append(allocate(request, slice_info.pool, device_info, consumed))
+            yield tuple(map(tuple, allocated)), any(choice.candidate.doubtful for choice in self._chosen)
 
     def _satisfy(self, requests: list[tuple[int, tuple[Request, ...]]]) -> Iterator[None]:
         if not requests:
             yield
             return
         claim, options = requests[0]
-        room = MAX_DEVICES_PER_CLAIM - sum(choice.claim == claim for choice in self._chosen)
+        capacity_left = MAX_DEVICES_PER_CLAIM - sum(choice.claim == claim for choice in self._chosen)
         for request in options:
             candidates = self._candidates_for(request)
             count = len(candidates) if request.amount is None else request.amount
-            if 0 < count <= room:
+            if 0 < count <= capacity_left:
                 for _ in self._take(claim, request, candidates, count):
                     yield from self._satisfy(requests[1:])
 
@@ -121,46 +121,52 @@ class Allocator:
     def _find(self, request: Request) -> Iterator[_Candidate]:
         device_class = self.classes.get(request.device_class)
         everything = request.amount is None
-        if not device_class or (everything and not all(shelf.pool.sound for shelf in self.scene.shelves)):
+        if not device_class or (
+            everything and not all(slice_info.pool.valid for slice_info in self.node_devices.slice_infos)
+        ):
             return
         expressions = device_class.selectors + request.selectors
-        for shelf in self.scene.shelves:
-            pool = shelf.pool
-            items, doubtful = shelf.catalog.select(expressions, self.expired)
+        for slice_info in self.node_devices.slice_infos:
+            pool = slice_info.pool
+            items, doubtful = slice_info.device_set.select(expressions, self.expired)
             if everything and doubtful:
                 raise SearchLimitExceeded
-            for item in items if pool.sound else ():
-                device = item.device
+            for device_info in items if pool.valid else ():
+                device = device_info.device
                 if not everything and device.name in pool.uses and self._taken(request, pool, device):
                     continue
                 consumed = capacity.consumption(request, device) if device.shareable or request.capacity else {}
                 if consumed is None or (everything and not _holds(device, consumed, self._shares(pool, device))):
                     continue
-                yield _Candidate(shelf, pool.overlay.get(device.name, item), consumed, device.name in doubtful)
+                yield _Candidate(
+                    slice_info, pool.overlay.get(device.name, device_info), consumed, device.name in doubtful
+                )
 
     def _shares(self, pool: Pool, device: Device) -> list[Amounts]:
         return [use.consumed or {} for use in self._uses(pool, device.name)]
 
     def _uses(self, pool: Pool, name: str) -> list[DeviceUse]:
-        _, released, promised, lenient = self.scene
+        _, released, promised, lenient = self.node_devices
         uses = [u for u in pool.uses.get(name, ()) if u.claim not in released and not (lenient and u.placeholder)]
-        for pick in promised:
-            if pick.device == (pool.id, name) and not pick.admin:
-                uses.append(DeviceUse(("", ""), None if pick.exclusive else pick.consumed or {}))
+        for result in promised:
+            if result.device == (pool.id, name) and not result.admin:
+                uses.append(DeviceUse(("", ""), None if result.exclusive else result.consumed or {}))
         return uses
 
     def _taken(self, request: Request, pool: Pool, device: Device) -> bool:
         return not request.admin and any(use.consumed is None for use in self._uses(pool, device.name))
 
     def _available(self, claim: int, request: Request, candidate: _Candidate) -> bool:
-        shelf, item, consumed, _ = candidate
-        device, pool = item.device, shelf.pool
-        taints = item.taints + item.withheld
-        if taints and not self.scene.lenient and matching.untolerated(taints, request.tolerations):
+        slice_info, device_info, consumed, _ = candidate
+        device, pool = device_info.device, slice_info.pool
+        taints = device_info.taints + device_info.withheld
+        if taints and not self.node_devices.lenient and matching.untolerated(taints, request.tolerations):
             return False
         if self._taken(request, pool, device):
             return False
-        mine = [c for c in self._chosen if c.candidate.item.device is device and c.candidate.shelf.pool is pool]
+        mine = [
+            c for c in self._chosen if c.candidate.device_info.device is device and c.candidate.slice_info.pool is pool
+        ]
         if not device.shareable:
             free = not any(choice.claim == claim or not request.admin for choice in mine)
             return free and self._counters_allow(candidate)
@@ -170,17 +176,17 @@ class Allocator:
         return bool(shares) or self._counters_allow(candidate)  # A shared device pays its counters once.
 
     def _counters_allow(self, candidate: _Candidate) -> bool:
-        if not candidate.item.device.counters:
+        if not candidate.device_info.device.counters:
             return True
-        pool = candidate.shelf.pool
+        pool = candidate.slice_info.pool
         spent = {counters: dict(amounts) for counters, amounts in self._spent_in(pool).items()}
-        chosen = [choice.candidate for choice in self._chosen if choice.candidate.shelf.pool is pool]
+        chosen = [choice.candidate for choice in self._chosen if choice.candidate.slice_info.pool is pool]
         paid: set[Device] = set()
-        for shelf, item, *_ in (*chosen, candidate):
-            device = item.device
+        for slice_info, device_info, *_ in (*chosen, candidate):
+            device = device_info.device
             # An unshared device pays for each pick, so once more when admin access picks it again.
             if not (device.shareable and (device in paid or self._uses(pool, device.name))):
-                _spend(spent, shelf, device)
+                _spend(spent, slice_info, device)
             paid.add(device)
         return all(
             amount <= counters.limits[name] for counters, amounts in spent.items() for name, amount in amounts.items()
@@ -189,35 +195,35 @@ class Allocator:
     def _spent_in(self, pool: Pool) -> dict[CounterSet, Amounts]:
         if pool not in self._spent:
             spent = self._spent[pool] = {}
-            for shelf in pool.shelves:
-                for device in shelf.source.devices:
+            for slice_info in pool.slice_infos:
+                for device in slice_info.source.devices:
                     if device.counters and self._uses(pool, device.name):
-                        _spend(spent, shelf, device)
+                        _spend(spent, slice_info, device)
         return self._spent[pool]
 
     def _obeying(self, constraint: Constraint, claim: int, candidates: list[_Candidate]) -> list[_Candidate]:
         """Dropping the disobedient before each pick keeps the search from trying hopeless combinations."""
         name = constraint.attribute
         earlier = [
-            _values(choice.candidate.item.device, name)
+            _values(choice.candidate.device_info.device, name)
             for choice in self._chosen
             if choice.claim == claim and constraint.covers(choice.request.name)
         ]
         if not earlier:
-            return [c for c in candidates if name in c.item.device.attributes]
+            return [c for c in candidates if name in c.device_info.device.attributes]
         self._steps += len(candidates) // 8
         if constraint.distinct:
             seen = set().union(*earlier)
-            return [c for c in candidates if (own := _values(c.item.device, name)) and seen.isdisjoint(own)]
+            return [c for c in candidates if (own := _values(c.device_info.device, name)) and seen.isdisjoint(own)]
         common = set.intersection(*earlier)
-        return [c for c in candidates if not common.isdisjoint(_values(c.item.device, name))]
+        return [c for c in candidates if not common.isdisjoint(_values(c.device_info.device, name))]
 
 
-def give(request: Request, pool: Pool, item: DeviceInfo, consumed: Amounts) -> AllocatedDevice:
-    device = DeviceId(pool.id, item.device.name)
-    exclusive = not item.device.shareable
+def allocate(request: Request, pool: Pool, device_info: DeviceInfo, consumed: Amounts) -> AllocatedDevice:
+    device = DeviceId(pool.id, device_info.device.name)
+    exclusive = not device_info.device.shareable
     return AllocatedDevice(
-        DeviceResult(request.name, device, consumed or None, exclusive, request.admin, request.tolerations), item
+        DeviceResult(request.name, device, consumed or None, exclusive, request.admin, request.tolerations), device_info
     )
 
 
@@ -226,9 +232,9 @@ def _holds(device: Device, consumed: Amounts, shares: list[Amounts]) -> bool:
     return all(needed[name] <= device.capacity[name].value for name in consumed)
 
 
-def _spend(spent: dict[CounterSet, Amounts], shelf: SliceInfo, device: Device) -> None:
+def _spend(spent: dict[CounterSet, Amounts], slice_info: SliceInfo, device: Device) -> None:
     for name, amounts in device.counters:
-        quantity.add(spent.setdefault(shelf.counters[name], {}), amounts)
+        quantity.add(spent.setdefault(slice_info.counters[name], {}), amounts)
 
 
 def _values(device: Device, attribute: str) -> set[Hashable]:

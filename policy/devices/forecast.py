@@ -15,7 +15,7 @@ MAX_UNORDERED_SLICES = 4
 FIRST_ORDERED_MINOR = 36
 """Before 1.36 the allocator walks pools and slices in no particular order."""
 
-SELECTOR, ORDER, BOUND = "selector", "order", "bound"
+SELECTOR, ORDER, SEARCH_LIMIT = "selector", "order", "bound"
 
 
 class Forecast(NamedTuple):
@@ -33,7 +33,7 @@ class Forecaster(NamedTuple):
     minor: int
     expired: Expired
 
-    def stand_ins(self, shelves: Sequence[SliceInfo]) -> Solution | None:
+    def representatives(self, slice_infos: Sequence[SliceInfo]) -> Solution | None:
         """Devices that cost what the real pick will, when no search could change the verdict.
 
         That is so when each request's candidates are all usable and alike. The answer does not depend
@@ -41,86 +41,86 @@ class Forecaster(NamedTuple):
         """
         solution = []
         for claim in self.claims:
-            given: list[AllocatedDevice] = []
+            allocated: list[AllocatedDevice] = []
             for options in claim.requests:
                 if not claim.understood or len(options) != 1 or options[0].amount is None:
                     return None
-                sample = self._sample(options[0], shelves)
-                if not sample or len(given) + options[0].amount > allocator.MAX_DEVICES_PER_CLAIM:
+                sample = self._sample(options[0], slice_infos)
+                if not sample or len(allocated) + options[0].amount > allocator.MAX_DEVICES_PER_CLAIM:
                     return None
-                given += [sample] * options[0].amount
-            solution.append(tuple(given))
+                allocated += [sample] * options[0].amount
+            solution.append(tuple(allocated))
         return tuple(solution)
 
-    def _sample(self, request: Request, shelves: Sequence[SliceInfo]) -> AllocatedDevice | None:
+    def _sample(self, request: Request, slice_infos: Sequence[SliceInfo]) -> AllocatedDevice | None:
         sample = None
-        for shelf in shelves:
-            for item in self._selected(request, shelf):
-                consumed = capacity.consumption(request, item.device)
+        for slice_info in slice_infos:
+            for device_info in self._selected(request, slice_info):
+                consumed = capacity.consumption(request, device_info.device)
                 if consumed is None:
                     continue
-                if not shelf.pool.plain or item.health.state == health.UNHEALTHY:
+                if not slice_info.pool.unaffected or device_info.health.state == health.UNHEALTHY:
                     return None
-                sample = sample or allocator.give(request, shelf.pool, item, consumed)
-                like = sample.item
-                if (item.terms, item.health.state, consumed or None) != (
-                    like.terms,
+                sample = sample or allocator.allocate(request, slice_info.pool, device_info, consumed)
+                like = sample.device_info
+                if (device_info.config, device_info.health.state, consumed or None) != (
+                    like.config,
                     like.health.state,
-                    sample.pick.consumed,
+                    sample.result.consumed,
                 ):
                     return None
         return sample
 
-    def search(self, scene: NodeDevices) -> Forecast:
+    def search(self, node_devices: NodeDevices) -> Forecast:
         if not all(claim.understood for claim in self.claims):
-            return Forecast((), BOUND, open=True)
-        forecast = self._search_in_order(scene)
+            return Forecast((), SEARCH_LIMIT, open=True)
+        forecast = self._search_in_order(node_devices)
         if self.minor >= FIRST_ORDERED_MINOR or forecast.open:
             return forecast
-        shelves = [shelf for shelf in scene.shelves if self._serves(shelf)]
-        if self.minor == 34 and not all(shelf.pool.sound for shelf in shelves):
+        slice_infos = [slice_info for slice_info in node_devices.slice_infos if self._serves(slice_info)]
+        if self.minor == 34 and not all(slice_info.pool.valid for slice_info in slice_infos):
             return Forecast(forecast.solutions, ORDER, open=True)  # 1.34 allocates from incomplete pools.
-        if len(shelves) < 2 or not forecast.solutions:
+        if len(slice_infos) < 2 or not forecast.solutions:
             return forecast
-        if len(shelves) > MAX_UNORDERED_SLICES:
+        if len(slice_infos) > MAX_UNORDERED_SLICES:
             return Forecast(forecast.solutions, ORDER, open=True)
-        orders = islice(permutations(shelves), 1, None)
-        outcomes = [forecast, *(self._search_in_order(scene._replace(shelves=order)) for order in orders)]
+        orders = islice(permutations(slice_infos), 1, None)
+        outcomes = [forecast, *(self._search_in_order(node_devices._replace(slice_infos=order)) for order in orders)]
         distinct = {_devices(solution): solution for outcome in outcomes for solution in outcome.solutions}
         doubt = forecast.doubt or (ORDER if len(distinct) > 1 else "")
         return Forecast(tuple(distinct.values()), doubt, any(outcome.open for outcome in outcomes))
 
-    def obstacle(self, scene: NodeDevices) -> Solution | None:
+    def obstacle(self, node_devices: NodeDevices) -> Solution | None:
         """What the claims would get but for taints and quarantines."""
-        forecast = self._search_in_order(scene._replace(lenient=True))
+        forecast = self._search_in_order(node_devices._replace(lenient=True))
         return forecast.solutions[0] if forecast.solutions else None
 
-    def _search_in_order(self, scene: NodeDevices) -> Forecast:
+    def _search_in_order(self, node_devices: NodeDevices) -> Forecast:
         """A solution that rests on a doubtful selector may not be one, so the search goes on past it."""
         found: list[Solution] = []
         try:
-            for solution, doubtful in Allocator(self.claims, self.classes, scene, self.expired).solutions():
+            for solution, doubtful in Allocator(self.claims, self.classes, node_devices, self.expired).solutions():
                 found.append(solution)
                 if not doubtful:
                     return Forecast(tuple(found), SELECTOR if len(found) > 1 else "")
                 if len(found) == MAX_SOLUTIONS:
                     return Forecast(tuple(found), SELECTOR, open=True)
         except SearchLimitExceeded:
-            return Forecast(tuple(found), BOUND, open=True)
+            return Forecast(tuple(found), SEARCH_LIMIT, open=True)
         return Forecast(tuple(found), SELECTOR if found else "")
 
-    def _serves(self, shelf: SliceInfo) -> bool:
-        return any(self._selected(request, shelf) for request in self._requests())
+    def _serves(self, slice_info: SliceInfo) -> bool:
+        return any(self._selected(request, slice_info) for request in self._requests())
 
     def _requests(self) -> Iterator[Request]:
         return (request for claim in self.claims for options in claim.requests for request in options)
 
-    def _selected(self, request: Request, shelf: SliceInfo) -> tuple[DeviceInfo, ...]:
+    def _selected(self, request: Request, slice_info: SliceInfo) -> tuple[DeviceInfo, ...]:
         device_class = self.classes.get(request.device_class)
         if not device_class:
             return ()
-        return shelf.catalog.select(device_class.selectors + request.selectors, self.expired).items
+        return slice_info.device_set.select(device_class.selectors + request.selectors, self.expired).items
 
 
 def _devices(solution: Solution) -> tuple[object, ...]:
-    return tuple((given.pick.request, given.pick.device) for claim in solution for given in claim)
+    return tuple((allocated.result.request, allocated.result.device) for claim in solution for allocated in claim)

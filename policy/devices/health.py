@@ -36,31 +36,31 @@ def verdict(findings: Iterable[Finding]) -> Finding:
     )
 
 
-def from_taints(taints: Iterable[Taint], terms: DeviceConfig) -> list[Finding]:
-    meanings = dict(terms.taint_health)
+def from_taints(taints: Iterable[Taint], config: DeviceConfig) -> list[Finding]:
+    meanings = dict(config.taint_health)
     return [
         Finding(UNHEALTHY if taint.blocks else meanings.get(taint.key, UNKNOWN), TAINT, f"tainted {taint}")
         for taint in taints
     ]
 
 
-def from_selector(device: Device, terms: DeviceConfig) -> list[Finding]:
-    if not terms.unhealthy_selector:
+def from_selector(device: Device, config: DeviceConfig) -> list[Finding]:
+    if not config.unhealthy_selector:
         return []
-    broken = selectors.match_all([terms.unhealthy_selector], device)
+    broken = selectors.match_all([config.unhealthy_selector], device)
     if broken is None:
         return [Finding(UNKNOWN, SELECTOR, "unhealthySelector cannot be evaluated on this device")]
     if broken:
-        return [Finding(UNHEALTHY, SELECTOR, f"matches unhealthySelector {terms.unhealthy_selector}")]
+        return [Finding(UNHEALTHY, SELECTOR, f"matches unhealthySelector {config.unhealthy_selector}")]
     return [Finding(HEALTHY, SELECTOR)]
 
 
-def from_conditions(conditions: Iterable[Condition], terms: DeviceConfig) -> list[Finding]:
+def from_conditions(conditions: Iterable[Condition], config: DeviceConfig) -> list[Finding]:
     """A missing condition says nothing; one with the opposite status says Healthy."""
     findings = []
     for kind, status, message in conditions:
-        if any(kind == watched for watched, _ in terms.unhealthy_conditions):
-            bad = (kind, status) in terms.unhealthy_conditions
+        if any(kind == watched for watched, _ in config.unhealthy_conditions):
+            bad = (kind, status) in config.unhealthy_conditions
             state = UNHEALTHY if bad else UNKNOWN if status == UNKNOWN else HEALTHY
             findings.append(Finding(state, CONDITION, f"{kind}={status}" + (f": {message}" if message else "")))
     return findings
@@ -78,7 +78,7 @@ def from_quarantine(record: Record) -> list[Finding]:
 def reported_devices(report: HealthReport, claim: Claim) -> list[DeviceId]:
     """The devices that a report could be about. Its id is the driver's CDI id, which often names none."""
     request = report.request.partition("/")[0]
-    held = {p.device: None for p in claim.picks or () if request in ("", p.request.partition("/")[0])}
+    held = {p.device: None for p in claim.results or () if request in ("", p.request.partition("/")[0])}
     suffix = report.resource_id.partition("=")[2]
     named = [d for d in held if report.resource_id == str(d) or suffix in (d.name, f"{claim.uid}-{d.name}")]
     return named or list(held)

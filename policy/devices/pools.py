@@ -34,7 +34,7 @@ class DeviceInfo(NamedTuple):
     """A device with all that we know of it."""
 
     device: Device
-    terms: DeviceConfig
+    config: DeviceConfig
     taints: tuple[Taint, ...] = ()
     findings: tuple[Finding, ...] = ()
     listed: bool = True
@@ -68,23 +68,25 @@ class DeviceSet:
     _selections: dict[tuple[str, ...], Selection] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.by_name = {item.device.name: item for item in self.items}
-        self.per_device_reach = any(item.device.reach for item in self.items)
-        self.binds_late = any(item.device.binds_late for item in self.items)
-        self.faulty = tuple(item.device.name for item in self.items if item.findings and item.fault)
+        self.by_name = {device_info.device.name: device_info for device_info in self.items}
+        self.per_device_reach = any(device_info.device.reach for device_info in self.items)
+        self.binds_late = any(device_info.device.binds_late for device_info in self.items)
+        self.faulty = tuple(
+            device_info.device.name for device_info in self.items if device_info.findings and device_info.fault
+        )
 
     def select(self, expressions: tuple[str, ...], expired: Expired) -> Selection:
         if (known := self._selections.get(expressions)) is not None:
             return known
         items, doubtful = [], []
-        for item in self.items:
+        for device_info in self.items:
             if expired():
                 raise OutOfTime
-            answer = selectors.match_all(expressions, item.device)
+            answer = selectors.match_all(expressions, device_info.device)
             if answer is not False:
-                items.append(item)
+                items.append(device_info)
             if answer is None:
-                doubtful.append(item.device.name)
+                doubtful.append(device_info.device.name)
         if len(self._selections) >= _MAX_SELECTIONS:
             self._selections.clear()
         selection = self._selections[expressions] = Selection(tuple(items), tuple(doubtful))
@@ -106,42 +108,42 @@ class CounterSet:
 @dataclass(slots=True, eq=False)
 class Pool:
     id: PoolId
-    shelves: tuple["Shelf", ...] = ()
-    sound: bool = True
+    slice_infos: tuple["SliceInfo", ...] = ()
+    valid: bool = True
     """Complete and valid, so that the allocator will use it."""
     uses: dict[str, tuple[DeviceUse, ...]] = field(default_factory=dict)
     overlay: dict[str, DeviceInfo] = field(default_factory=dict)
     """Devices of which more is known than their catalog says."""
-    plain: bool = True
+    unaffected: bool = True
     """The overlay changes nothing about any device that could be picked."""
 
     def listed(self, name: str) -> DeviceInfo | None:
-        for shelf in self.shelves:
-            if item := shelf.catalog.by_name.get(name):
-                return item
+        for slice_info in self.slice_infos:
+            if device_info := slice_info.device_set.by_name.get(name):
+                return device_info
         return None
 
     def faulty(self) -> set[str]:
         """The names of the devices that are Unhealthy for a reason other than a taint."""
-        published = {name for shelf in self.shelves for name in shelf.catalog.faulty}
-        return published | {name for name, item in self.overlay.items() if item.fault}
+        published = {name for slice_info in self.slice_infos for name in slice_info.device_set.faulty}
+        return published | {name for name, device_info in self.overlay.items() if device_info.fault}
 
-    def stock(self, slices: Iterable[Slice], driver_rules: tuple[Rule, ...]) -> None:
+    def set_slices(self, slices: Iterable[Slice], driver_rules: tuple[Rule, ...]) -> None:
         """Takes the slices of the highest generation, in the order in which the allocator walks them."""
         published = sorted(slices, key=lambda s: s.name)
         generation = max((s.generation for s in published), default=0)
         current = [s for s in published if s.generation == generation]
         own = [{name: CounterSet(limits) for name, limits in s.counters.items()} for s in current]
         pooled = {name: counters for sets in own for name, counters in sets.items()}
-        self.shelves = tuple(
-            SliceInfo(self, s, _catalog(s.devices, driver_rules), pooled | sets)
+        self.slice_infos = tuple(
+            SliceInfo(self, s, _device_set(s.devices, driver_rules), pooled | sets)
             for s, sets in zip(current, own, strict=True)
         )
         names = [device.name for s in current for device in s.devices]
-        self.sound = (
+        self.valid = (
             all(s.pool_size in (0, len(current)) for s in current)
             and len(set(names)) == len(names)
-            and all(_counters_exist(shelf) for shelf in self.shelves)
+            and all(_counters_exist(slice_info) for slice_info in self.slice_infos)
         )
 
 
@@ -150,50 +152,50 @@ class SliceInfo(NamedTuple):
 
     pool: Pool
     source: Slice
-    catalog: DeviceSet
+    device_set: DeviceSet
     counters: dict[str, CounterSet]
 
-    def seen_from(self, node: Node) -> "Shelf | None":
+    def seen_from(self, node: Node) -> "SliceInfo | None":
         if self.source.node:
             return self if self.source.node == node.name else None
         if not matching.selects_node(self.source.reach, node.name, node.labels):
             return None
-        if not self.catalog.per_device_reach:
+        if not self.device_set.per_device_reach:
             return self
-        items = self.catalog.items
-        mask = tuple(matching.selects_node(item.device.reach, node.name, node.labels) for item in items)
-        return self._replace(catalog=_subset(self.catalog, mask)) if any(mask) else None
+        items = self.device_set.items
+        mask = tuple(matching.selects_node(device_info.device.reach, node.name, node.labels) for device_info in items)
+        return self._replace(device_set=_subset(self.device_set, mask)) if any(mask) else None
 
 
 def in_allocator_order(pools: Iterable[Pool], node: Node) -> tuple[SliceInfo, ...]:
-    ordered = sorted(pools, key=lambda pool: (any(s.catalog.binds_late for s in pool.shelves), pool.id))
-    return tuple(seen for pool in ordered for shelf in pool.shelves if (seen := shelf.seen_from(node)))
+    ordered = sorted(pools, key=lambda pool: (any(s.device_set.binds_late for s in pool.slice_infos), pool.id))
+    return tuple(seen for pool in ordered for slice_info in pool.slice_infos if (seen := slice_info.seen_from(node)))
 
 
 def unlisted(device: DeviceId, driver_rules: tuple[Rule, ...]) -> DeviceInfo:
     bare = Device(device.pool.driver, device.name, {}, {})
-    return DeviceInfo(bare, rules.terms_of_unlisted(device, driver_rules), listed=False)
+    return DeviceInfo(bare, rules.config_of_unlisted(device, driver_rules), listed=False)
 
 
 @lru_cache(256)
-def _catalog(devices: tuple[Device, ...], driver_rules: tuple[Rule, ...]) -> DeviceSet:
+def _device_set(devices: tuple[Device, ...], driver_rules: tuple[Rule, ...]) -> DeviceSet:
     items = []
     alike: dict[DeviceConfig, DeviceConfig] = {}
     for device in devices:
-        terms = rules.terms_of(device, driver_rules)
-        findings = health.from_taints(device.taints, terms) + health.from_selector(device, terms)
-        items.append(DeviceInfo(device, alike.setdefault(terms, terms), device.taints, tuple(findings)))
+        config = rules.config_of(device, driver_rules)
+        findings = health.from_taints(device.taints, config) + health.from_selector(device, config)
+        items.append(DeviceInfo(device, alike.setdefault(config, config), device.taints, tuple(findings)))
     return DeviceSet(tuple(items))
 
 
 @lru_cache(1024)
-def _subset(catalog: DeviceSet, mask: tuple[bool, ...]) -> DeviceSet:
-    return DeviceSet(tuple(item for item, wanted in zip(catalog.items, mask, strict=True) if wanted))
+def _subset(device_set: DeviceSet, mask: tuple[bool, ...]) -> DeviceSet:
+    return DeviceSet(tuple(device_info for device_info, wanted in zip(device_set.items, mask, strict=True) if wanted))
 
 
-def _counters_exist(shelf: SliceInfo) -> bool:
+def _counters_exist(slice_info: SliceInfo) -> bool:
     return all(
-        name in shelf.counters and amounts.keys() <= shelf.counters[name].limits.keys()
-        for device in shelf.source.devices
+        name in slice_info.counters and amounts.keys() <= slice_info.counters[name].limits.keys()
+        for device in slice_info.source.devices
         for name, amounts in device.counters
     )

@@ -12,19 +12,19 @@ _REPORTERS = (health.POD, health.CONDITION, health.SELECTOR)
 _MAX_MESSAGE = 500
 
 
-def standing_report(item: DeviceInfo) -> Finding | None:
-    found = health.verdict(f for f in item.findings if f.source in _REPORTERS)
+def standing_report(device_info: DeviceInfo) -> Finding | None:
+    found = health.verdict(f for f in device_info.findings if f.source in _REPORTERS)
     return found if found.state == health.UNHEALTHY else None
 
 
-def review(record: Record | None, device: DeviceId, item: DeviceInfo) -> Record | None:
+def review(record: Record | None, device: DeviceId, device_info: DeviceInfo) -> Record | None:
     """What the device's quarantine should say, or None if it should have none.
 
     A taint keeps the allocator away by itself, and goes when the device recovers, so starts nothing.
     """
     active = record if record and not record.ended else None
-    if report := standing_report(item):
-        if not active and any(taint.blocks for taint in item.taints):
+    if report := standing_report(device_info):
+        if not active and any(taint.blocks for taint in device_info.taints):
             return None
         # A selector can only take back its own word, so it must not take over from another source.
         if active and (report.source in (active.source, health.SELECTOR)):
@@ -33,13 +33,13 @@ def review(record: Record | None, device: DeviceId, item: DeviceInfo) -> Record 
     if not active:
         return None
     witnesses = {health.POD, health.CONDITION, active.source}
-    recovered = any(f.state == health.HEALTHY and f.source in witnesses for f in item.findings)
+    recovered = any(f.state == health.HEALTHY and f.source in witnesses for f in device_info.findings)
     return None if recovered else active
 
 
-def count_down(record: Record | None, item: DeviceInfo, now: float, seconds: float) -> Record | None:
+def count_down(record: Record | None, device_info: DeviceInfo, now: float, seconds: float) -> Record | None:
     """Once no report stands, a quarantine lasts `seconds` more."""
-    if not record or standing_report(item):
+    if not record or standing_report(device_info):
         return record
     if record.expires is None:
         return record._replace(expires=math.ceil(now + seconds))

@@ -16,7 +16,7 @@ class Rule(NamedTuple):
     driver: str
     selector: str | None = None
     unlisted_prefix: str | None = None
-    worth: ResourceMappings | None = None
+    mappings: ResourceMappings | None = None
     mirrored: bool | None = None
     unhealthy_conditions: tuple[tuple[str, str], ...] | None = None
     unhealthy_selector: str | None = None
@@ -26,30 +26,30 @@ class Rule(NamedTuple):
 class DeviceConfig(NamedTuple):
     """Everything that is settled about a device before anyone claims it."""
 
-    worth: ResourceMappings | None
+    mappings: ResourceMappings | None
     """None when nothing says, which differs from a rule saying that it is worth nothing."""
     mirrored: bool = False
-    flaw: str = ""
+    mapping_error: str = ""
     unhealthy_conditions: tuple[tuple[str, str], ...] = ()
     unhealthy_selector: str = ""
     taint_health: tuple[tuple[str, str], ...] = ()
 
 
-def terms_of(device: Device, rules: Iterable[Rule]) -> DeviceConfig:
+def config_of(device: Device, rules: Iterable[Rule]) -> DeviceConfig:
     """A selector that fails on a device, as when it lacks the attribute, does not select it."""
-    terms = _merge(
+    config = _merge(
         [
             rule
             for rule in rules
             if rule.driver == device.driver and (rule.selector is None or selectors.match_all([rule.selector], device))
         ]
     )
-    if device.worth or device.flaw:
-        return terms._replace(worth=device.worth, mirrored=False, flaw=device.flaw)
-    return terms
+    if device.mappings or device.mapping_error:
+        return config._replace(mappings=device.mappings, mirrored=False, mapping_error=device.mapping_error)
+    return config
 
 
-def terms_of_unlisted(device: DeviceId, rules: Iterable[Rule]) -> DeviceConfig:
+def config_of_unlisted(device: DeviceId, rules: Iterable[Rule]) -> DeviceConfig:
     """A device in no slice has only its name, so a rule that needs more ends the search for its worth."""
     matching = []
     blind = False
@@ -57,15 +57,15 @@ def terms_of_unlisted(device: DeviceId, rules: Iterable[Rule]) -> DeviceConfig:
         if rule.driver != device.pool.driver:
             continue
         if rule.selector is None or (rule.unlisted_prefix and device.name.startswith(rule.unlisted_prefix)):
-            matching.append(rule._replace(worth=None) if blind else rule)
-        elif not rule.unlisted_prefix and rule.worth is not None:
+            matching.append(rule._replace(mappings=None) if blind else rule)
+        elif not rule.unlisted_prefix and rule.mappings is not None:
             blind = True
     return _merge(matching)
 
 
 def _merge(rules: list[Rule]) -> DeviceConfig:
     return DeviceConfig(
-        _first(rule.worth for rule in rules),
+        _first(rule.mappings for rule in rules),
         _first(rule.mirrored for rule in rules) or False,
         "",
         _first(rule.unhealthy_conditions for rule in rules) or (),

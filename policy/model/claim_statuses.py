@@ -37,7 +37,7 @@ def render_136(entries: Iterable[ClaimStatus]) -> list[Json]:
         {
             "resourceClaimName": e.claim,
             "containers": list(e.containers),
-            "resources": quantity.spell_all(total),
+            "resources": quantity.format_amounts(total),
         }
         for e in entries
         if e.containers and (total := e.total())
@@ -53,9 +53,9 @@ def _render(entry: ClaimStatus) -> Json:
     parts = {
         "resourceClaimName": entry.claim,
         "containers": list(entry.containers),
-        "mapping": [{"name": n, "quantity": q} for n, q in quantity.spell_all(entry.mapping).items()],
+        "mapping": [{"name": n, "quantity": q} for n, q in quantity.format_amounts(entry.mapping).items()],
         "overhead": [
-            {"name": name} | {key: quantity.spell(name, of[name]) for key, of in amounts.items() if name in of}
+            {"name": name} | {key: quantity.format_amount(name, of[name]) for key, of in amounts.items() if name in of}
             for name in sorted(entry.per_pod | entry.per_container)
         ],
     }

@@ -60,7 +60,7 @@ class Claim:
     uid: str = ""
     version: int = 0
     owner: str = ""
-    picks: tuple[DeviceResult, ...] | None = None
+    results: tuple[DeviceResult, ...] | None = None
     """None until allocated."""
     reach: NodeSelector | None = None
     consumers: tuple[Consumer, ...] = ()
@@ -86,7 +86,7 @@ def parse_claim(raw: Json) -> Claim:
     if status.get("allocation") is not None:
         allocation = fields.section(status, "allocation")
         results = fields.sections(fields.section(allocation, "devices"), "results")
-        claim.picks = tuple([_pick(result, claim.spec) for result in results])
+        claim.results = tuple([_result(result, claim.spec) for result in results])
         claim.reach = matching.parse_node_selector(fields.section(allocation, "nodeSelector"))
         claim.statuses = tuple(map(_device_status, fields.sections(status, "devices")))
     consumers = fields.sections(status, "reservedFor")
@@ -94,7 +94,7 @@ def parse_claim(raw: Json) -> Claim:
     return claim
 
 
-def _pick(raw: Json, spec: ClaimSpec) -> DeviceResult:
+def _result(raw: Json, spec: ClaimSpec) -> DeviceResult:
     name = intern(fields.text(raw, "request"))
     # Early 1.34 allocators leave the result's tolerations empty.
     request = spec.request(name)

@@ -16,7 +16,7 @@ class Constraints:
     labels: Selector
     affinity: NodeSelector | None
     tolerations: tuple[Toleration, ...]
-    companions: tuple[Selector, ...]
+    affinity_selectors: tuple[Selector, ...]
     """Required pod affinity: evicting a pod that one of these selects could cost us the node."""
 
     def admit(self, node: Node) -> bool:
@@ -63,10 +63,10 @@ def parse_pending(spec: Json, status: Json) -> Pending:
 def _parse_constraints(raw: Json) -> Constraints:
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     affinity = fields.section(raw, "affinity")
-    companions = fields.sections(fields.section(affinity, "podAffinity"), required)
+    affinity_selectors = fields.sections(fields.section(affinity, "podAffinity"), required)
     return Constraints(
         matching.parse_equalities(raw, "nodeSelector"),
         matching.parse_node_selector(fields.section(fields.section(affinity, "nodeAffinity"), required)),
         matching.parse_tolerations(raw),
-        tuple(matching.parse_selector(fields.section(term, "labelSelector")) for term in companions),
+        tuple(matching.parse_selector(fields.section(term, "labelSelector")) for term in affinity_selectors),
     )

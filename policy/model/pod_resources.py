@@ -52,24 +52,24 @@ def peak(containers: Iterable[Container], size: Callable[[Container], Amounts]) 
     return quantity.largest((running, *steps))
 
 
-def parse_shape(spec: Json) -> PodResources:
+def parse_resources(spec: Json) -> PodResources:
     containers = [
         (c.get("name"), c.get("restartPolicy") or "", c.get("resources"))
         for c in fields.sections(spec, "initContainers")
     ]
     for c in fields.sections(spec, "containers"):
         containers.append((c.get("name"), None, c.get("resources")))
-    return _parse_shape(
+    return _parse_resources(
         {"containers": containers, "resources": spec.get("resources"), "overhead": spec.get("overhead")}
     )
 
 
 @fields.shared(8192)
-def _parse_shape(raw: Json) -> PodResources:
+def _parse_resources(raw: Json) -> PodResources:
     containers = tuple(_container(*parts) for parts in raw["containers"])
-    resources = fields.section(raw, "resources")
+    raw_resources = fields.section(raw, "resources")
     requests, limits = (
-        {name: amount for name, amount in _read(resources, key).items() if quantity.is_compute(name)}
+        {name: amount for name, amount in _read(raw_resources, key).items() if quantity.is_compute(name)}
         for key in ("requests", "limits")
     )
     if limits:
@@ -79,8 +79,8 @@ def _parse_shape(raw: Json) -> PodResources:
     return PodResources(containers, requests, limits, _read(raw, "overhead"))
 
 
-def _container(name: object, restart_policy: object, resources: object) -> Container:
-    raw = {"name": name, "resources": resources}
+def _container(name: object, restart_policy: object, raw_resources: object) -> Container:
+    raw = {"name": name, "resources": raw_resources}
     sizes = fields.section(raw, "resources")
     limits = _read(sizes, "limits")
     return Container(
@@ -98,16 +98,16 @@ def _read(raw: Json, key: str) -> Amounts:
     return {name: quantity.round_up(amount, quantity.MILLI) for name, amount in amounts.items()}
 
 
-def parse_granted(status: Json, containers: list[Json], infeasible: bool) -> StatusResources | None:
+def parse_status_resources(status: Json, containers: list[Json], infeasible: bool) -> StatusResources | None:
     if not (containers or infeasible or "resources" in status):
         return None
     sizes = [(c.get("name"), c.get("allocatedResources"), c.get("resources")) for c in containers]
     sizes.append(("", status.get("allocatedResources"), status.get("resources")))
-    return _parse_granted({"sizes": sizes, "infeasible": infeasible})
+    return _parse_status_resources({"sizes": sizes, "infeasible": infeasible})
 
 
 @fields.shared(8192)
-def _parse_granted(raw: Json) -> StatusResources:
+def _parse_status_resources(raw: Json) -> StatusResources:
     *containers, pod = (
         dict(zip(("name", "allocatedResources", "resources"), parts, strict=True)) for parts in raw["sizes"]
     )

@@ -55,10 +55,10 @@ class Pod:
     phase: str
     terminating: bool
     created: str
-    shape: PodResources
-    traits: PodAttributes
+    resources: PodResources
+    attributes: PodAttributes
     ready: bool = False
-    granted: StatusResources | None = None
+    status_resources: StatusResources | None = None
     pending: Pending | None = None
     claims: tuple[ClaimRef, ...] = ()
     recorded: tuple[ClaimStatus, ...] = ()
@@ -103,8 +103,8 @@ def parse_pod(raw: Json) -> Pod:
         intern(fields.text(status, "phase") or "Pending"),
         metadata.get("deletionTimestamp") is not None,
         intern(fields.text(metadata, "creationTimestamp")),
-        pod_resources.parse_shape(spec),
-        _traits(metadata, spec, annotations),
+        pod_resources.parse_resources(spec),
+        _attributes(metadata, spec, annotations),
     )
     containers = fields.sections(status, "containerStatuses")
     if pod.node:
@@ -129,12 +129,12 @@ def _read_progress(pod: Pod, status: Json, containers: list[Json]) -> None:
         elif kind == "PodResizePending":
             infeasible = condition.get("reason") == "Infeasible"
     containers = containers + fields.sections(status, "initContainerStatuses")
-    pod.granted = pod_resources.parse_granted(status, containers, infeasible)
+    pod.status_resources = pod_resources.parse_status_resources(status, containers, infeasible)
 
 
-def _traits(metadata: Json, spec: Json, annotations: Json) -> PodAttributes:
+def _attributes(metadata: Json, spec: Json, annotations: Json) -> PodAttributes:
     owners = fields.sections(metadata, "ownerReferences")
-    return _parse_traits(
+    return _parse_attributes(
         {
             "labels": metadata.get("labels"),
             "schedulerName": spec.get("schedulerName"),
@@ -150,7 +150,7 @@ def _traits(metadata: Json, spec: Json, annotations: Json) -> PodAttributes:
 
 
 @fields.shared(8192)
-def _parse_traits(raw: Json) -> PodAttributes:
+def _parse_attributes(raw: Json) -> PodAttributes:
     return PodAttributes(
         fields.labels(fields.section(raw, "labels")),
         intern(fields.text(raw, "schedulerName") or "default-scheduler"),

@@ -56,7 +56,7 @@ def read_all(raw: Json, key: str) -> Amounts:
     return {intern(name): read(amounts, name) for name in amounts}
 
 
-def spell(resource: str, amount: int) -> str:
+def format_amount(resource: str, amount: int) -> str:
     """The shortest exact spelling, with binary suffixes for bytes."""
     if amount and amount % NANO == 0 and is_bytes(resource):
         for suffix, size in reversed(_BINARY.items()):
@@ -68,8 +68,8 @@ def spell(resource: str, amount: int) -> str:
     return f"{amount}n"
 
 
-def spell_all(amounts: Amounts) -> dict[str, str]:
-    return {name: spell(name, amounts[name]) for name in sorted(amounts)}
+def format_amounts(amounts: Amounts) -> dict[str, str]:
+    return {name: format_amount(name, amounts[name]) for name in sorted(amounts)}
 
 
 def is_bytes(resource: str) -> bool:

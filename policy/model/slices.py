@@ -61,8 +61,8 @@ class Device:
     shareable: bool = False
     counters: tuple[tuple[str, Amounts], ...] = ()
     taints: tuple[Taint, ...] = ()
-    worth: ResourceMappings = ()
-    flaw: str = ""
+    mappings: ResourceMappings = ()
+    mapping_error: str = ""
     """Why the published mapping is unusable."""
     reach: NodeSelector | None = None
     binds_late: bool = False
@@ -122,9 +122,9 @@ def _device(driver: str, raw: Json) -> Device:
     elif selector := fields.section(raw, "nodeSelector"):
         device.reach = matching.parse_node_selector(selector)
     try:
-        device.worth = resource_mappings.parse_published(raw)
+        device.mappings = resource_mappings.parse_published(raw)
     except Malformed as error:
-        device.flaw = str(error)
+        device.mapping_error = str(error)
     return device
 
 

@@ -22,20 +22,20 @@ class ClaimUse(NamedTuple):
 
 
 class Demand(NamedTuple):
-    shape: PodResources
+    resources: PodResources
     claims: tuple[ClaimUse, ...]
     backed: tuple[Request, ...]
 
-    def wishes(self) -> NewClaims:
-        specs = tuple([use.claim.spec for use in self.claims if use.claim.picks is None])
+    def new_claims(self) -> NewClaims:
+        specs = tuple([use.claim.spec for use in self.claims if use.claim.results is None])
         return NewClaims(specs, self.backed, any(EXTENDED in use.aliases for use in self.claims))
 
     def likeness(self) -> Hashable | None:
         """Equal for pods that cost the same on every node. None if an allocation sets this one apart."""
-        if any(use.claim.picks is not None for use in self.claims):
+        if any(use.claim.results is not None for use in self.claims):
             return None
         by_name = sorted(range(len(self.claims)), key=lambda index: self.claims[index].claim.key)
-        return self.shape, self.backed, *by_name, *((use.aliases, use.claim.spec) for use in self.claims)
+        return self.resources, self.backed, *by_name, *((use.aliases, use.claim.spec) for use in self.claims)
 
 
 def demand_of(pod: Pod, claims: Sequence[Claim], extended: Mapping[str, str], binding: bool = False) -> Demand:
@@ -45,9 +45,9 @@ def demand_of(pod: Pod, claims: Sequence[Claim], extended: Mapping[str, str], bi
         others = [consumer.name or consumer.uid for consumer in claim.consumers if not pod.is_consumer(consumer)]
         contested = others and (binding or len(others) == len(claim.consumers))
         uses.append(ClaimUse(claim, charges.aliases_of(pod, claim.key[1]), others[0] if contested else ""))
-    total = footprint.total(pod.shape)
+    total = footprint.total(pod.resources)
     backed = tuple([Request(name, extended[name], total[name] // NANO) for name in sorted(total) if name in extended])
-    return Demand(pod.shape, tuple(uses), backed)
+    return Demand(pod.resources, tuple(uses), backed)
 
 
 def extended_resources(device_classes: Iterable[DeviceClass]) -> dict[str, str]:

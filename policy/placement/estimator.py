@@ -32,62 +32,70 @@ class PricingInputs(NamedTuple):
 class CostEstimator:
     """Prices each of a scout's prospects once. Alike pods can share one, where claims' names do not matter."""
 
-    def __init__(self, demand: Demand, world: PricingInputs, scout: ForecastCache) -> None:
-        self._demand, self._world, self._scout = demand, world, scout
-        self._new = [use for use in demand.claims if use.claim.picks is None]
+    def __init__(self, demand: Demand, inputs: PricingInputs, forecasts: ForecastCache) -> None:
+        self._demand, self._inputs, self._forecasts = demand, inputs, forecasts
+        self._new = [use for use in demand.claims if use.claim.results is None]
         self._allocated = [
-            ClaimDevices(use, tuple(AllocatedDevice(pick, world.find(pick.device)) for pick in use.claim.picks))
+            ClaimDevices(
+                use, tuple(AllocatedDevice(result, inputs.find(result.device)) for result in use.claim.results)
+            )
             for use in demand.claims
-            if use.claim.picks is not None
+            if use.claim.results is not None
         ]
         self._known: dict[NodeForecast, Outcomes] = {}
 
-    def quotes(self, rooms: Sequence[NodeInfo], expired: Expired) -> list[Outcomes]:
-        prospects = self._scout.prospects(rooms, expired) if self._new or self._demand.backed else [_NOTHING_NEW]
+    def estimates(self, node_infos: Sequence[NodeInfo], expired: Expired) -> list[Outcomes]:
+        node_forecasts = (
+            self._forecasts.node_forecasts(node_infos, expired) if self._new or self._demand.backed else [_NOTHING_NEW]
+        )
         known = self._known.get
-        if prospects and prospects.count(prospects[0]) == len(prospects):
-            quotes = [known(prospects[0]) or self._quote(prospects[0])] * len(rooms)
+        if node_forecasts and node_forecasts.count(node_forecasts[0]) == len(node_forecasts):
+            estimates = [known(node_forecasts[0]) or self._estimate(node_forecasts[0])] * len(node_infos)
         else:
-            quotes = [known(prospect) or self._quote(prospect) for prospect in prospects]
+            estimates = [known(node_forecast) or self._estimate(node_forecast) for node_forecast in node_forecasts]
         for (claim, _, _), _ in self._allocated:
             if claim.reach is not None:
-                quotes = [self._within_reach(claim, *pair) for pair in zip(rooms, quotes, strict=True)]
-        return quotes
+                estimates = [self._within_reach(claim, *pair) for pair in zip(node_infos, estimates, strict=True)]
+        return estimates
 
-    def _within_reach(self, claim: Claim, room: NodeInfo, quote: Outcomes) -> Outcomes:
-        if matching.selects_node(claim.reach, room.node.name, room.node.labels):
-            return quote
+    def _within_reach(self, claim: Claim, node_info: NodeInfo, outcomes: Outcomes) -> Outcomes:
+        if matching.selects_node(claim.reach, node_info.node.name, node_info.node.labels):
+            return outcomes
         detail = f"claim {claim.key[1]} is allocated for another node"
-        return (verdict.refuse(quote[0].bill, Reason.NO_DEVICES, detail),)
+        return (verdict.refuse(outcomes[0].cost, Reason.NO_DEVICES, detail),)
 
-    def _quote(self, prospect: NodeForecast) -> Outcomes:
-        options = [self._price(prospect, solution) for solution in prospect.solutions]
-        if prospect.open:
-            options.append(least := self._price(prospect, prospect.fallback))
-            least.bill.given = tuple(device for line in self._allocated for device in line.given)
+    def _estimate(self, node_forecast: NodeForecast) -> Outcomes:
+        options = [self._price(node_forecast, solution) for solution in node_forecast.solutions]
+        if node_forecast.open:
+            options.append(least := self._price(node_forecast, node_forecast.fallback))
+            least.cost.allocated = tuple(device for line in self._allocated for device in line.allocated)
         if not options:
-            obstacle = self._price(prospect, prospect.fallback)
-            lack = verdict.refuse(self._price(prospect, None).bill, Reason.NO_DEVICES, self._lack(prospect))
-            options.append(obstacle if prospect.fallback and obstacle.reason else lack)
+            obstacle = self._price(node_forecast, node_forecast.fallback)
+            lack = verdict.refuse(self._price(node_forecast, None).cost, Reason.NO_DEVICES, self._lack(node_forecast))
+            options.append(obstacle if node_forecast.fallback and obstacle.reason else lack)
         if len(self._known) > forecast_cache.MAX_REMEMBERED:
             self._known.clear()
-        quote = self._known[prospect] = tuple(sorted(options, key=lambda option: option.reason is not None))
-        return quote
+        outcomes = self._known[node_forecast] = tuple(sorted(options, key=lambda option: option.reason is not None))
+        return outcomes
 
-    def _lack(self, prospect: NodeForecast) -> str:
-        claims = [use.claim for use in self._uses(prospect)]
+    def _lack(self, node_forecast: NodeForecast) -> str:
+        claims = [use.claim for use in self._uses(node_forecast)]
         for claim in claims:
             for options in claim.spec.requests:
-                if options and not any(request.device_class in self._world.classes for request in options):
+                if options and not any(request.device_class in self._inputs.classes for request in options):
                     return f"claim {claim.key[1]} needs the DeviceClass {options[0].device_class}, which is missing"
         return f"no free devices satisfy claim {' and '.join(claim.key[1] for claim in claims)}"
 
-    def _uses(self, prospect: NodeForecast) -> list[ClaimUse]:
-        extended = [Claim(("", "extended-resources"), spec) for spec in prospect.specs[len(self._new) :]]
+    def _uses(self, node_forecast: NodeForecast) -> list[ClaimUse]:
+        extended = [Claim(("", "extended-resources"), spec) for spec in node_forecast.specs[len(self._new) :]]
         return self._new + [ClaimUse(claim, (EXTENDED,), "") for claim in extended]
 
-    def _price(self, prospect: NodeForecast, solution: Solution | None) -> Verdict:
+    def _price(self, node_forecast: NodeForecast, solution: Solution | None) -> Verdict:
         """With no solution, the new claims cost nothing."""
-        new = [ClaimDevices(*pair) for pair in zip(self._uses(prospect), solution, strict=True)] if solution else []
-        served = [request.name for request in prospect.served]
-        return pricing.price(self._demand.shape, self._allocated + new, served, self._world.class_names, prospect.doubt)
+        new = (
+            [ClaimDevices(*pair) for pair in zip(self._uses(node_forecast), solution, strict=True)] if solution else []
+        )
+        served = [request.name for request in node_forecast.served]
+        return pricing.price(
+            self._demand.resources, self._allocated + new, served, self._inputs.class_names, node_forecast.doubt
+        )

@@ -18,59 +18,62 @@ def never() -> bool:
 class Evaluator:
     """Judges one pod."""
 
-    quoter: CostEstimator
-    allowances: Sequence[QuotaLine] = ()
+    estimator: CostEstimator
+    quota_lines: Sequence[QuotaLine] = ()
     known: Mapping[str, Outcomes] = field(default_factory=dict)
     """Nodes on which bind has seen the allocator's real pick, which then replaces the forecast."""
 
-    def verdicts(self, rooms: Sequence[NodeInfo], expired: Expired = never) -> list[Verdict]:
+    def verdicts(self, node_infos: Sequence[NodeInfo], expired: Expired = never) -> list[Verdict]:
         """Where the pick is uncertain, a node passes if any possible pick fits."""
         # Every pod pays for this loop on every node, so the common case makes no call.
         return [
-            quote[0] if quote[0].bulk < room.headroom else _best(quote, room)
-            for room, quote in zip(rooms, self.quotes(rooms, expired), strict=True)
+            outcomes[0] if outcomes[0].dominant_size < node_info.free_size else _best(outcomes, node_info)
+            for node_info, outcomes in zip(node_infos, self.estimates(node_infos, expired), strict=True)
         ]
 
-    def verdict(self, room: NodeInfo, expired: Expired = never) -> Verdict:
-        return self.verdicts([room], expired)[0]
+    def verdict(self, node_info: NodeInfo, expired: Expired = never) -> Verdict:
+        return self.verdicts([node_info], expired)[0]
 
-    def quotes(self, rooms: Sequence[NodeInfo], expired: Expired = never) -> list[Outcomes]:
-        quotes = self.quoter.quotes(rooms, expired)
+    def estimates(self, node_infos: Sequence[NodeInfo], expired: Expired = never) -> list[Outcomes]:
+        estimates = self.estimator.estimates(node_infos, expired)
         if self.known:
-            quotes = [self.known.get(room.node.name, quote) for room, quote in zip(rooms, quotes, strict=True)]
-        if self.allowances:
-            allowed = {quote: self._within_quota(quote) for quote in set(quotes)}
-            quotes = [allowed[quote] for quote in quotes]
-        return quotes
+            estimates = [
+                self.known.get(node_info.node.name, outcomes)
+                for node_info, outcomes in zip(node_infos, estimates, strict=True)
+            ]
+        if self.quota_lines:
+            allowed = {outcomes: self._within_quota(outcomes) for outcomes in set(estimates)}
+            estimates = [allowed[outcomes] for outcomes in estimates]
+        return estimates
 
-    def _within_quota(self, quote: Outcomes) -> Outcomes:
+    def _within_quota(self, outcomes: Outcomes) -> Outcomes:
         options = []
-        for option in quote:
-            bill = option.bill
-            line = next((line for line in self.allowances if line.exceeded_by(bill.total, bill.devices)), None)
+        for option in outcomes:
+            cost = option.cost
+            line = next((line for line in self.quota_lines if line.exceeded_by(cost.total, cost.devices)), None)
             options.append(option.over(line) if line and option.reason is None else option)
         return tuple(sorted(options, key=lambda option: option.reason is not None))
 
 
-def _best(quote: Outcomes, room: NodeInfo) -> Verdict:
+def _best(outcomes: Outcomes, node_info: NodeInfo) -> Verdict:
     """The first option that fits, else the first that evictions could make fit, else the first."""
-    best, free = quote[0], room.free
-    for option in quote:
+    best, free = outcomes[0], node_info.free
+    for option in outcomes:
         if option.reason is None:
-            for resource, amount in option.bill.needs:
+            for resource, amount in option.cost.needs:
                 if free.get(resource, 0) < amount:
                     break
             else:
                 return option
-            shortage = _shortage(option, room, resource)
+            shortage = _shortage(option, node_info, resource)
             if best.reason is None or (shortage.resolvable and not best.resolvable):
                 best = shortage
     return best
 
 
-def _shortage(option: Verdict, room: NodeInfo, first: str) -> Verdict:
-    allocatable = room.node.allocatable
-    for resource, amount in option.bill.needs:
-        if allocatable.get(resource, 0) < amount > room.free.get(resource, 0):
+def _shortage(option: Verdict, node_info: NodeInfo, first: str) -> Verdict:
+    allocatable = node_info.node.allocatable
+    for resource, amount in option.cost.needs:
+        if allocatable.get(resource, 0) < amount > node_info.free.get(resource, 0):
             return option.short_of(resource, resolvable=False)
     return option.short_of(first, resolvable=True)

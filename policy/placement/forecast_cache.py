@@ -14,7 +14,7 @@ from policy.model.requests import ClaimSpec, Request
 from policy.placement.node_info import NodeInfo
 
 MAX_REMEMBERED = 20_000
-_KIND = attrgetter("kind")
+_LAYOUT = attrgetter("layout")
 
 
 class NewClaims(NamedTuple):
@@ -40,69 +40,79 @@ class NodeForecast:
 
 
 class ForecastCache:
-    """Unless `thorough`, it takes the scheduler's word that devices are free, and searches only where the pick
+    """Unless `exact`, it takes the scheduler's word that devices are free, and searches only where the pick
     could change the verdict. Nodes whose picks cost the same then share a prospect, which names one's devices.
     """
 
-    def __init__(self, wishes: NewClaims, classes: Mapping[str, DeviceClass], minor: int, thorough: bool) -> None:
-        self._wishes, self._classes, self._minor, self._thorough = wishes, classes, minor, thorough
-        self._by_kind: dict[object, NodeForecast | None] = {}  # None: this kind of room has to be searched.
-        self._by_stamp: dict[int, NodeForecast] = {}
-        self._stamps: dict[str, int] = {}
+    def __init__(self, new_claims: NewClaims, classes: Mapping[str, DeviceClass], minor: int, exact: bool) -> None:
+        self._new_claims, self._classes, self._minor, self._exact = new_claims, classes, minor, exact
+        self._by_layout: dict[object, NodeForecast | None] = {}  # None: this kind of room has to be searched.
+        self._by_generation: dict[int, NodeForecast] = {}
+        self._generations: dict[str, int] = {}
         self._by_cost: dict[Hashable, NodeForecast] = {}
 
-    def prospects(self, rooms: Sequence[NodeInfo], expired: Expired) -> list[NodeForecast]:
-        alike, searched = self._by_kind.get, self._by_stamp.get
-        common = set(map(alike, map(_KIND, rooms)))
+    def node_forecasts(self, node_infos: Sequence[NodeInfo], expired: Expired) -> list[NodeForecast]:
+        alike, searched = self._by_layout.get, self._by_generation.get
+        common = set(map(alike, map(_LAYOUT, node_infos)))
         if len(common) == 1 and (everywhere := common.pop()):
-            return [everywhere] * len(rooms)
-        return [alike(room.kind) or searched(room.stamp) or self._explore(room, expired) for room in rooms]
+            return [everywhere] * len(node_infos)
+        return [
+            alike(node_info.layout) or searched(node_info.generation) or self._forecast(node_info, expired)
+            for node_info in node_infos
+        ]
 
-    def _explore(self, room: NodeInfo, expired: Expired) -> NodeForecast:
-        for memo in (self._by_kind, self._by_stamp, self._stamps, self._by_cost):
+    def _forecast(self, node_info: NodeInfo, expired: Expired) -> NodeForecast:
+        for memo in (self._by_layout, self._by_generation, self._generations, self._by_cost):
             if len(memo) > MAX_REMEMBERED:
                 memo.clear()
-        specs, backed, has_extended_claim = self._wishes
-        served = tuple([request for request in backed if not room.node.allocatable.get(request.name)])
+        specs, backed, has_extended_claim = self._new_claims
+        served = tuple([request for request in backed if not node_info.node.allocatable.get(request.name)])
         if served and not has_extended_claim:
             specs += (ClaimSpec(tuple((request,) for request in served)),)
         forecaster = Forecaster(specs, self._classes, self._minor, expired)
         try:
-            if not self._thorough and room.kind not in self._by_kind:
-                stand_ins = forecaster.stand_ins(room.scene.shelves)
-                self._by_kind[room.kind] = (
-                    None if stand_ins is None else self._share(NodeForecast(served, specs, (stand_ins,)))
+            if not self._exact and node_info.layout not in self._by_layout:
+                representatives = forecaster.representatives(node_info.node_devices.slice_infos)
+                self._by_layout[node_info.layout] = (
+                    None if representatives is None else self._share(NodeForecast(served, specs, (representatives,)))
                 )
-            if prospect := self._by_kind.get(room.kind):
-                return prospect
+            if node_forecast := self._by_layout.get(node_info.layout):
+                return node_forecast
             if expired():
                 raise OutOfTime
-            solutions, doubt, is_open = forecaster.search(room.scene)
+            solutions, doubt, is_open = forecaster.search(node_info.node_devices)
             if is_open:
-                fallback = forecaster.stand_ins(room.scene.shelves) if self._thorough else None
+                fallback = forecaster.representatives(node_info.node_devices.slice_infos) if self._exact else None
             else:
-                fallback = None if solutions else forecaster.obstacle(room.scene)
+                fallback = None if solutions else forecaster.obstacle(node_info.node_devices)
         except OutOfTime:
-            return self._share(NodeForecast(served, specs, (), forecast.BOUND, open=True))
-        prospect = self._share(NodeForecast(served, specs, solutions, doubt, is_open, fallback))
-        if room.stamp:
-            self._by_stamp.pop(self._stamps.get(room.node.name, 0), None)
-            self._by_stamp[room.stamp], self._stamps[room.node.name] = prospect, room.stamp
-        return prospect
+            return self._share(NodeForecast(served, specs, (), forecast.SEARCH_LIMIT, open=True))
+        node_forecast = self._share(NodeForecast(served, specs, solutions, doubt, is_open, fallback))
+        if node_info.generation:
+            self._by_generation.pop(self._generations.get(node_info.node.name, 0), None)
+            self._by_generation[node_info.generation], self._generations[node_info.node.name] = (
+                node_forecast,
+                node_info.generation,
+            )
+        return node_forecast
 
-    def _share(self, prospect: NodeForecast) -> NodeForecast:
-        if self._thorough:
-            return prospect
-        costs = [tuple(map(_cost_of, solution)) for solution in (*prospect.solutions, prospect.fallback or ())]
-        return self._by_cost.setdefault((prospect.served, prospect.doubt, prospect.open, *costs), prospect)
+    def _share(self, node_forecast: NodeForecast) -> NodeForecast:
+        if self._exact:
+            return node_forecast
+        costs = [
+            tuple(map(_cost_of, solution)) for solution in (*node_forecast.solutions, node_forecast.fallback or ())
+        ]
+        return self._by_cost.setdefault(
+            (node_forecast.served, node_forecast.doubt, node_forecast.open, *costs), node_forecast
+        )
 
 
-def _cost_of(given: tuple[AllocatedDevice, ...]) -> Hashable:
+def _cost_of(allocated: tuple[AllocatedDevice, ...]) -> Hashable:
     """All that a verdict depends on, which leaves out the names."""
     return tuple(
         [
-            (pick.request, pick.consumed and tuple(pick.consumed.items()), item.terms, item.taints)
-            + ((item.health.state, item.fault is None) if item.findings else ())
-            for pick, item in given
+            (result.request, result.consumed and tuple(result.consumed.items()), device_info.config, device_info.taints)
+            + ((device_info.health.state, device_info.fault is None) if device_info.findings else ())
+            for result, device_info in allocated
         ]
     )

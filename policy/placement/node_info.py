@@ -43,7 +43,7 @@ class PodInfo:
     """What it would cost without its claims."""
     state: Literal["bound", "binding", "held"]
     devices: DeviceCounts = ()
-    picks: tuple[DeviceResult, ...] = ()
+    results: tuple[DeviceResult, ...] = ()
     """Only where the cache cannot show them: not yet seen, or not yet allocated."""
 
 
@@ -52,10 +52,10 @@ class NodeInfo:
     node: Node
     reserve: Amounts
     scoring: Scoring
-    scene: NodeDevices = field(default=NodeDevices(()))
-    kind: object = None
+    node_devices: NodeDevices = field(default=NodeDevices(()))
+    layout: object = None
     """Equal for rooms whose catalogs and extended resources are the same."""
-    stamp: int = 0
+    generation: int = 0
     """Changes whenever the scene does. Zero on a room that is only imagined."""
     holders: dict[str, PodInfo] = field(default_factory=dict)
     used: Amounts = field(default_factory=dict)
@@ -63,35 +63,35 @@ class NodeInfo:
     daemons: Amounts = field(default_factory=dict)
     free: Amounts = field(default_factory=dict)
     scale: Scale = Scale(())
-    spare: float = 0
+    base_score: float = 0
     """The LeastAllocated score before the next pod."""
-    headroom: float = 0
-    """A pod whose `bulk` is less than this certainly fits."""
+    free_size: float = 0
+    """A pod whose `dominant_size` is less than this certainly fits."""
 
-    def add(self, holding: PodInfo) -> None:
-        """Call `balance` before `free` or `spare` is next read."""
-        self.holders[holding.pod.uid] = holding
-        self._count(holding, 1)
+    def add(self, pod_info: PodInfo) -> None:
+        """Call `recompute` before `free` or `base_score` is next read."""
+        self.holders[pod_info.pod.uid] = pod_info
+        self._count(pod_info, 1)
 
     def remove(self, uid: str) -> None:
-        """Call `balance` before `free` or `spare` is next read."""
+        """Call `recompute` before `free` or `base_score` is next read."""
         self._count(self.holders.pop(uid), -1)
 
-    def _count(self, holding: PodInfo, sign: int) -> None:
-        quantity.add(self.used, holding.total, sign)
-        quantity.add(self.requested, holding.requested, sign)
-        if holding.pod.traits.daemon:
-            quantity.add(self.daemons, holding.total, sign)
+    def _count(self, pod_info: PodInfo, sign: int) -> None:
+        quantity.add(self.used, pod_info.total, sign)
+        quantity.add(self.requested, pod_info.requested, sign)
+        if pod_info.pod.attributes.daemon:
+            quantity.add(self.daemons, pod_info.total, sign)
 
-    def balance(self) -> None:
+    def recompute(self) -> None:
         allocatable, used = self.node.allocatable, self.used
         free = self.free = {name: amount - used.get(name, 0) for name, amount in allocatable.items()}
         self.scale = _scale(tuple([(n, w, allocatable.get(n, 0)) for n, w in self.scoring.weights]))
-        self.spare = sum([max(free[name], 0) * points for name, points in self.scale.points])
+        self.base_score = sum([max(free[name], 0) * points for name, points in self.scale.points])
         free["pods"] = allocatable.get("pods", _NO_POD_LIMIT) - len(self.holders) * NANO
         for name in self.reserve:
             free[name] = free.get(name, 0) - self.kept(name)
-        self.headroom = min([free.get(n, 0) / unit for n, unit in _UNITS.items()]) if free["pods"] >= NANO else 0
+        self.free_size = min([free.get(n, 0) / unit for n, unit in _UNITS.items()]) if free["pods"] >= NANO else 0
 
     def kept(self, resource: str) -> int:
         """What is left of the reserve for DaemonSet pods."""
@@ -109,34 +109,42 @@ class NodeInfo:
             if amount > allocatable.get(name, 0) and (allocatable.get(name) or quantity.is_compute(name))
         )
 
-    def copy(self, plus: Iterable[PodInfo] = (), minus: Iterable[str] = (), daemon: bool = False) -> "Room":
+    def copy(self, plus: Iterable[PodInfo] = (), minus: Iterable[str] = (), daemon: bool = False) -> "NodeInfo":
         """The same devices, with other pods. A DaemonSet pod may use the reserve."""
-        room = replace(self, holders=dict(self.holders))
-        room.used, room.requested, room.daemons = dict(self.used), dict(self.requested), dict(self.daemons)
+        node_info = replace(self, holders=dict(self.holders))
+        node_info.used, node_info.requested, node_info.daemons = (
+            dict(self.used),
+            dict(self.requested),
+            dict(self.daemons),
+        )
         if daemon:
-            room.reserve = {}
+            node_info.reserve = {}
         for uid in minus:
-            room.remove(uid)
-        for holding in plus:
-            room.add(holding)
-        room.balance()
-        return room
+            node_info.remove(uid)
+        for pod_info in plus:
+            node_info.add(pod_info)
+        node_info.recompute()
+        return node_info
 
-    def vacated(self, leaving: list[PodInfo]) -> "Room":
+    def after_removing(self, leaving: list[PodInfo]) -> "NodeInfo":
         """As it will be once these pods have gone, and the held ones have their devices."""
-        room = self.copy(minus=[holding.pod.uid for holding in leaving])
-        staying = room.holders.values()
-        released = {key for holding in leaving for key in holding.pod.claim_keys()}
+        node_info = self.copy(minus=[pod_info.pod.uid for pod_info in leaving])
+        staying = node_info.holders.values()
+        released = {key for pod_info in leaving for key in pod_info.pod.claim_keys()}
         if released:
-            released.difference_update(key for holding in staying for key in holding.pod.claim_keys())
-        promised = tuple(pick for holding in staying if holding.state == "held" for pick in holding.picks)
-        return room.without_claims(released, promised) if released or promised else room
+            released.difference_update(key for pod_info in staying for key in pod_info.pod.claim_keys())
+        promised = tuple(result for pod_info in staying if pod_info.state == "held" for result in pod_info.results)
+        return node_info.without_claims(released, promised) if released or promised else node_info
 
-    def without_claims(self, released: set[ClaimKey], promised: tuple[DeviceResult, ...] = ()) -> "Room":
-        return replace(self, scene=NodeDevices(self.scene.shelves, self.scene.released | released, promised), stamp=0)
+    def without_claims(self, released: set[ClaimKey], promised: tuple[DeviceResult, ...] = ()) -> "NodeInfo":
+        return replace(
+            self,
+            node_devices=NodeDevices(self.node_devices.slice_infos, self.node_devices.released | released, promised),
+            generation=0,
+        )
 
 
-def bulk(needs: Iterable[tuple[str, int]]) -> float:
+def dominant_size(needs: Iterable[tuple[str, int]]) -> float:
     sizes = [amount / _UNITS[name] if name in _UNITS else math.inf for name, amount in needs if name != "pods"]
     return max(sizes, default=0)
 

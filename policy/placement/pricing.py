@@ -18,53 +18,53 @@ _UNALLOCATED = ("", "")
 
 class ClaimDevices(NamedTuple):
     use: ClaimUse
-    given: tuple[AllocatedDevice, ...]
+    allocated: tuple[AllocatedDevice, ...]
 
 
 def price(
-    shape: PodResources,
+    resources: PodResources,
     lines: Sequence[ClaimDevices],
     served: Collection[str],
     class_names: Mapping[str, str],
     doubt: str = "",
 ) -> Verdict:
     """`served` names the extended resources that DRA provides in place of the node."""
-    priced = [charges.charge(shape, use.claim.key[1], use.aliases, given) for use, given in lines]
-    entries = charges.settle(priced)
-    total = footprint.total(shape, entries)
-    devices = tuple([device for line in lines for device in line.given])
+    priced = [charges.charge(resources, use.claim.key[1], use.aliases, allocated) for use, allocated in lines]
+    entries = charges.apply_offsets(priced)
+    total = footprint.total(resources, entries)
+    devices = tuple([device for line in lines for device in line.allocated])
     counts = [
         # Pods that are alike share a bill, so only a claim that has its devices may be named in it.
-        (_UNALLOCATED if use.claim.picks is None else use.claim.key, counted)
-        for use, given in lines
-        if (counted := quota.count_devices(use.claim.spec, (device.pick for device in given), class_names))
+        (_UNALLOCATED if use.claim.results is None else use.claim.key, counted)
+        for use, allocated in lines
+        if (counted := quota.count_devices(use.claim.spec, (device.result for device in allocated), class_names))
     ]
-    bill = PodCost(
+    cost = PodCost(
         total,
-        footprint.total(shape),
+        footprint.total(resources),
         (*((name, total[name]) for name in sorted(total) if name not in served), ("pods", NANO)),
         entries,
         devices,
         tuple(counts),
-        bool(devices) and all(device.item.health.state == health.HEALTHY for device in devices),
+        bool(devices) and all(device.device_info.health.state == health.HEALTHY for device in devices),
         doubt,
     )
     for (use, _), charge in zip(lines, priced, strict=True):
         name = use.claim.key[1]
-        if charge.flaw:
-            return verdict.refuse(bill, Reason.INVALID_MAPPING, f"claim {name}: {charge.flaw}")
+        if charge.mapping_error:
+            return verdict.refuse(cost, Reason.INVALID_MAPPING, f"claim {name}: {charge.mapping_error}")
         if charge.mapped and use.rival:
-            return verdict.refuse(bill, Reason.SHARED_CLAIM, f"claim {name} is reserved for pod {use.rival}")
-    if excess := footprint.pod_level_excess(shape, entries):
-        return verdict.refuse(bill, Reason.POD_LEVEL_EXCEEDED, excess)
-    return _inspect_devices(bill)
+            return verdict.refuse(cost, Reason.SHARED_CLAIM, f"claim {name} is reserved for pod {use.rival}")
+    if excess := footprint.pod_level_excess(resources, entries):
+        return verdict.refuse(cost, Reason.POD_LEVEL_EXCEEDED, excess)
+    return _inspect_devices(cost)
 
 
-def _inspect_devices(bill: PodCost) -> Verdict:
-    for pick, item in bill.given:
-        if item.taints and (taint := matching.untolerated(item.taints, pick.tolerations)):
-            return verdict.refuse(bill, Reason.DEVICE_TAINTED, f"device {pick.device} has the taint {taint}")
-    for pick, item in bill.given:
-        if item.findings and not pick.admin and (fault := item.fault):
-            return verdict.refuse(bill, Reason.DEVICE_UNHEALTHY, f"device {pick.device}: {fault.message}")
-    return Verdict(bill, bulk=node_info.bulk(bill.needs))
+def _inspect_devices(cost: PodCost) -> Verdict:
+    for result, device_info in cost.allocated:
+        if device_info.taints and (taint := matching.untolerated(device_info.taints, result.tolerations)):
+            return verdict.refuse(cost, Reason.DEVICE_TAINTED, f"device {result.device} has the taint {taint}")
+    for result, device_info in cost.allocated:
+        if device_info.findings and not result.admin and (fault := device_info.fault):
+            return verdict.refuse(cost, Reason.DEVICE_UNHEALTHY, f"device {result.device}: {fault.message}")
+    return Verdict(cost, dominant_size=node_info.dominant_size(cost.needs))

@@ -10,7 +10,7 @@ _ROUNDING = 1e-9
 """Keeps a score of exactly 5 from being floored to 4."""
 
 
-def scores(rooms: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring) -> list[int]:
+def scores(node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring) -> list[int]:
     """From 0 to 10, and 0 for a node that does not fit.
 
     Where only some nodes offer Healthy devices, those gain a point and the others lose one.
@@ -19,19 +19,26 @@ def scores(rooms: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scor
     points = [
         0
         if verdict.reason
-        else int(base + sign * (room.spare - (verdict.bill.points.get(room.scale) or _cost(verdict.bill, room.scale))))
-        for room, verdict in zip(rooms, verdicts, strict=True)
+        else int(
+            base
+            + sign
+            * (
+                node_info.base_score
+                - (verdict.cost.points.get(node_info.scale) or _points_taken(verdict.cost, node_info.scale))
+            )
+        )
+        for node_info, verdict in zip(node_infos, verdicts, strict=True)
     ]
-    if len({verdict.bill.healthy for verdict in set(verdicts) if not verdict.reason}) < 2:
+    if len({verdict.cost.healthy for verdict in set(verdicts) if not verdict.reason}) < 2:
         return points
     return [
-        min(score + 1, TOP_SCORE) if verdict.bill.healthy and not verdict.reason else max(score - 1, 0)
+        min(score + 1, TOP_SCORE) if verdict.cost.healthy and not verdict.reason else max(score - 1, 0)
         for score, verdict in zip(points, verdicts, strict=True)
     ]
 
 
-def _cost(bill: PodCost, scale: Scale) -> float:
-    cost = sum([bill.total.get(resource, 0) * points for resource, points in scale.points])
-    if len(bill.points) < _MAX_SIZES:
-        bill.points[scale] = cost
-    return cost
+def _points_taken(cost: PodCost, scale: Scale) -> float:
+    points_taken = sum([cost.total.get(resource, 0) * points for resource, points in scale.points])
+    if len(cost.points) < _MAX_SIZES:
+        cost.points[scale] = points_taken
+    return points_taken

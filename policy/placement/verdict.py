@@ -48,7 +48,7 @@ class PodCost:
     needs: tuple[tuple[str, int], ...]
     """What must be free: the total and a pod slot, less the extended resources that DRA serves."""
     entries: tuple[ClaimStatus, ...] = ()
-    given: tuple[AllocatedDevice, ...] = ()
+    allocated: tuple[AllocatedDevice, ...] = ()
     devices: DeviceCounts = ()
     healthy: bool = False
     doubt: str = ""
@@ -57,7 +57,7 @@ class PodCost:
 
 @dataclass(slots=True, eq=False)
 class Verdict:
-    bill: PodCost
+    cost: PodCost
     reason: Reason | None = None
     summary: str = ""
     """The same on every node and call."""
@@ -65,7 +65,7 @@ class Verdict:
     resource: str = ""
     resolvable: bool = False
     """Evicting pods from the node could help."""
-    bulk: float = math.inf
+    dominant_size: float = math.inf
     """To compare with a room's headroom. Infinite for a refusal."""
     _shortages: dict[tuple[str, bool], "Verdict"] = field(default_factory=dict)
 
@@ -73,28 +73,28 @@ class Verdict:
         key = (resource, resolvable)
         if key not in self._shortages:
             summary = f"Insufficient {resource}, counting claims"
-            self._shortages[key] = Verdict(self.bill, Reason.INSUFFICIENT, summary, "", resource, resolvable)
+            self._shortages[key] = Verdict(self.cost, Reason.INSUFFICIENT, summary, "", resource, resolvable)
         return self._shortages[key]
 
     def over(self, line: QuotaLine) -> "Verdict":
-        need = line.need(self.bill.total, self.bill.devices)
-        needed, used, hard = (quantity.spell(line.resource, amount) for amount in (need, line.used, line.hard))
+        need = line.need(self.cost.total, self.cost.devices)
+        needed, used, hard = (quantity.format_amount(line.resource, amount) for amount in (need, line.used, line.hard))
         subject = f"{line.key} of quota {line.quota}"
         summary = f"QuotaExceeded: {subject}, counting claims"
         detail = f"{subject}: needs {needed}, {used} of {hard} used"
-        return Verdict(self.bill, Reason.QUOTA_EXCEEDED, summary, detail, line.resource)
+        return Verdict(self.cost, Reason.QUOTA_EXCEEDED, summary, detail, line.resource)
 
-    def describe(self, room: NodeInfo) -> str:
+    def describe(self, node_info: NodeInfo) -> str:
         """The cause, with its amounts and names."""
         if self.reason is not Reason.INSUFFICIENT:
             return f"{self.reason}: {self.detail}" if self.reason else ""
         name = self.resource
-        total = self.bill.total.get(name, NANO)
-        requested = min(self.bill.requested.get(name, 0), total)
-        amounts = (total, requested, total - requested, max(room.free.get(name, 0), 0), room.kept(name))
-        need, spec, claimed, free, kept = (quantity.spell(name, amount) for amount in amounts)
+        total = self.cost.total.get(name, NANO)
+        requested = min(self.cost.requested.get(name, 0), total)
+        amounts = (total, requested, total - requested, max(node_info.free.get(name, 0), 0), node_info.kept(name))
+        need, spec, claimed, free, kept = (quantity.format_amount(name, amount) for amount in amounts)
         split = "" if name == "pods" else f" ({spec} requested + {claimed} claimed)"
-        reserve = f" ({kept} more kept for DaemonSets)" if room.kept(name) else ""
+        reserve = f" ({kept} more kept for DaemonSets)" if node_info.kept(name) else ""
         return f"Insufficient {name}: needs {need}{split}, {free} free{reserve}"
 
 
@@ -102,5 +102,5 @@ Outcomes = tuple[Verdict, ...]
 """A verdict for each pick that the allocator may make, before room and quota are considered."""
 
 
-def refuse(bill: PodCost, reason: Reason, detail: str) -> Verdict:
-    return Verdict(bill, reason, f"{reason}: {_SUMMARIES[reason]}", detail)
+def refuse(cost: PodCost, reason: Reason, detail: str) -> Verdict:
+    return Verdict(cost, reason, f"{reason}: {_SUMMARIES[reason]}", detail)

@@ -24,70 +24,70 @@ class Plan(NamedTuple):
     victims: tuple[Pod, ...]
     leaving: tuple[Pod, ...]
     """Pods that are on their way out already."""
-    bill: PodCost
+    cost: PodCost
 
     def rank(self) -> tuple[int, int, int]:
         """The scheduler's order: the lowest top priority, then the lowest sum, then the fewest."""
-        priorities = [victim.traits.priority + _PRIORITY_OFFSET for victim in self.victims]
+        priorities = [victim.attributes.priority + _PRIORITY_OFFSET for victim in self.victims]
         return max(priorities, default=-1), sum(priorities), len(priorities)
 
 
 @dataclass(frozen=True, slots=True)
 class Planner:
     pod: Pod
-    judge: Evaluator
+    evaluator: Evaluator
     budgets: Collection[Budget]
-    doomed: Collection[str] = ()
+    evicting: Collection[str] = ()
     """UIDs of pods that have been, or are about to be, evicted, although the cache may not show it."""
     may_evict: bool = True
 
-    def plan(self, room: NodeInfo, expired: Expired = never) -> Plan | None:
+    def plan(self, node_info: NodeInfo, expired: Expired = never) -> Plan | None:
         """None unless the pod will fit afterwards and the budgets allow every eviction."""
-        leaving = self.leaving(room)
-        base = room.vacated(leaving)
-        verdict = self.judge.verdict(base, expired)
-        going = tuple(holding.pod for holding in leaving)
+        leaving = self.leaving(node_info)
+        base = node_info.after_removing(leaving)
+        verdict = self.evaluator.verdict(base, expired)
+        going = tuple(pod_info.pod for pod_info in leaving)
         if verdict.reason is None:
-            return Plan(room.node.name, (), going, verdict.bill)
-        candidates = [holding for holding in base.holders.values() if self._evictable(holding, room)]
+            return Plan(node_info.node.name, (), going, verdict.cost)
+        candidates = [pod_info for pod_info in base.holders.values() if self._evictable(pod_info, node_info)]
         needs: Amounts = {}
         after = base
         for _ in range(_MAX_ROUNDS):  # The victims' devices come free, which can change the pick and its cost.
             if not _curable(verdict):
                 return None
-            options = self.judge.quotes([after], expired)[0]
-            needs = quantity.largest((needs, *(dict(o.bill.needs) for o in options if o.reason is None)))
+            options = self.evaluator.estimates([after], expired)[0]
+            needs = quantity.largest((needs, *(dict(o.cost.needs) for o in options if o.reason is None)))
             victims = self._choose(candidates, {n: a - base.free.get(n, 0) for n, a in needs.items()})
             if victims is None:
                 return None
-            after = base.vacated(victims)
-            verdict = self.judge.verdict(after, expired)
+            after = base.after_removing(victims)
+            verdict = self.evaluator.verdict(after, expired)
             if verdict.reason is None:
-                return Plan(room.node.name, tuple(victim.pod for victim in victims), going, verdict.bill)
+                return Plan(node_info.node.name, tuple(victim.pod for victim in victims), going, verdict.cost)
         return None
 
-    def leaving(self, room: NodeInfo) -> list[PodInfo]:
+    def leaving(self, node_info: NodeInfo) -> list[PodInfo]:
         """Those on their way out whose room this pod may count on."""
         return [
-            holding
-            for uid, holding in room.holders.items()
-            if uid in self.doomed
-            or (holding.pod.terminating and holding.pod.traits.priority < self.pod.traits.priority)
+            pod_info
+            for uid, pod_info in node_info.holders.items()
+            if uid in self.evicting
+            or (pod_info.pod.terminating and pod_info.pod.attributes.priority < self.pod.attributes.priority)
         ]
 
-    def _evictable(self, holding: PodInfo, room: NodeInfo) -> bool:
+    def _evictable(self, pod_info: PodInfo, node_info: NodeInfo) -> bool:
         """Another scheduler would put its pod straight back, and a mirror pod cannot be evicted."""
-        traits = holding.pod.traits
-        companions = self.pod.pending.constraints.companions if self.pod.pending else ()
+        attributes = pod_info.pod.attributes
+        affinity_selectors = self.pod.pending.constraints.affinity_selectors if self.pod.pending else ()
         return (
             self.may_evict
-            and self.pod.traits.preempts
-            and holding.state == "bound"
-            and traits.priority < self.pod.traits.priority
-            and traits.scheduler == self.pod.traits.scheduler
-            and not traits.mirror
-            and not (traits.daemon and room.reserve)
-            and not any(matching.selects(selector, traits.labels) for selector in companions)
+            and self.pod.attributes.preempts
+            and pod_info.state == "bound"
+            and attributes.priority < self.pod.attributes.priority
+            and attributes.scheduler == self.pod.attributes.scheduler
+            and not attributes.mirror
+            and not (attributes.daemon and node_info.reserve)
+            and not any(matching.selects(selector, attributes.labels) for selector in affinity_selectors)
         )
 
     def _choose(self, candidates: list[PodInfo], shortfall: Amounts) -> list[PodInfo] | None:
@@ -95,22 +95,22 @@ class Planner:
         if not all(map(quantity.is_compute, short)):
             return None
 
-        def size(holding: PodInfo) -> float:
-            return sum(min(holding.total.get(name, 0) / amount, 1) for name, amount in short.items())
+        def size(pod_info: PodInfo) -> float:
+            return sum(min(pod_info.total.get(name, 0) / amount, 1) for name, amount in short.items())
 
         # Spared first: the higher priority, then the smaller (so that fewer go), then the older.
-        ranked = sorted(filter(size, candidates), key=lambda h: (-h.pod.traits.priority, size(h), h.pod.created))
+        ranked = sorted(filter(size, candidates), key=lambda h: (-h.pod.attributes.priority, size(h), h.pod.created))
         victims = _spare_most(ranked, short)
         if victims and len(self._within_budgets(victims)) < len(victims):
             return _spare_most(self._within_budgets(ranked[::-1])[::-1], short)
         return victims
 
-    def _within_budgets(self, holdings: Iterable[PodInfo]) -> list[PodInfo]:
+    def _within_budgets(self, pod_infos: Iterable[PodInfo]) -> list[PodInfo]:
         """Those that the Eviction API would let go, if asked in this order."""
         spent: Counter[Budget] = Counter()
         allowed = []
-        for holding in holdings:
-            pod = holding.pod
+        for pod_info in pod_infos:
+            pod = pod_info.pod
             budgets = [] if pod.phase == "Pending" else [b for b in self.budgets if _guards(b, pod)]
             if len(budgets) > 1:
                 continue
@@ -118,7 +118,7 @@ class Planner:
                 if spent[budgets[0]] >= budgets[0].allowed:
                     continue
                 spent[budgets[0]] += 1
-            allowed.append(holding)
+            allowed.append(pod_info)
         return allowed
 
 
@@ -130,7 +130,7 @@ def _guards(budget: Budget, pod: Pod) -> bool:
     return (
         budget.namespace == pod.namespace
         and budget.selector is not None
-        and matching.selects(budget.selector, pod.traits.labels)
+        and matching.selects(budget.selector, pod.attributes.labels)
     )
 
 
@@ -140,9 +140,9 @@ def _spare_most(ranked: list[PodInfo], short: Amounts) -> list[PodInfo] | None:
     if min(slack.values(), default=0) < 0:
         return None
     victims = []
-    for holding in ranked:
-        if all(holding.total.get(name, 0) <= amount for name, amount in slack.items()):
-            slack = {name: amount - holding.total.get(name, 0) for name, amount in slack.items()}
+    for pod_info in ranked:
+        if all(pod_info.total.get(name, 0) <= amount for name, amount in slack.items()):
+            slack = {name: amount - pod_info.total.get(name, 0) for name, amount in slack.items()}
         else:
-            victims.append(holding)
+            victims.append(pod_info)
     return victims

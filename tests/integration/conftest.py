@@ -5,7 +5,7 @@ from contextlib import ExitStack, asynccontextmanager
 import pytest
 
 from extender.kube import api as calls
-from tests.support.world import World, new_sandbox
+from tests.support.sandbox import SandboxCluster, new_sandbox
 
 
 @pytest.fixture(scope="session")
@@ -15,19 +15,19 @@ def sandboxes():
 
 
 @asynccontextmanager
-async def _world(sandbox, new, wipe):
+async def _connected(sandbox, new, wipe):
     async with calls.connect(str(sandbox.kubeconfig)) as api:
-        world = World(api, sandbox)
+        cluster = SandboxCluster(api, sandbox)
         if new:
-            await world.found()
+            await cluster.install_permissions()
         try:
-            yield world
+            yield cluster
         finally:
             try:
-                await world.close()
+                await cluster.close()
             finally:
                 if wipe:
-                    await world.wipe()
+                    await cluster.wipe()
 
 
 def _profile(request):
@@ -36,18 +36,18 @@ def _profile(request):
 
 
 @pytest.fixture
-async def world(request, sandboxes):
+async def cluster(request, sandboxes):
     running, stack = sandboxes
     profile = _profile(request)
     if new := profile not in running:
         running[profile] = stack.enter_context(new_sandbox(profile))
-    async with _world(running[profile], new, wipe=True) as world:
-        yield world
+    async with _connected(running[profile], new, wipe=True) as cluster:
+        yield cluster
 
 
 @pytest.fixture
-async def own_world(request):
+async def own_cluster(request):
     """For tests that harm their control plane, or leave too much in it."""
     with new_sandbox(_profile(request)) as sandbox:
-        async with _world(sandbox, new=True, wipe=False) as world:
-            yield world
+        async with _connected(sandbox, new=True, wipe=False) as cluster:
+            yield cluster

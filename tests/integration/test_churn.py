@@ -19,8 +19,8 @@ PRIORITIES = {"low": 10, "mid": 100, "high": 1000}
 class History:
     """Plays the kubelets, and checks every state that the cluster passes through."""
 
-    def __init__(self, world):
-        self.world = world
+    def __init__(self, cluster):
+        self.cluster = cluster
         self.sizes, self.priorities, self.placed = {}, {}, {}
         self.ever_bound, self.overcommits = set(), []
         self.changes = 0
@@ -33,7 +33,7 @@ class History:
         return used
 
     async def follow(self):
-        async with self.world.api.lines("/api/v1/namespaces/default/pods", {"watch": "true"}, 600) as lines:
+        async with self.cluster.api.lines("/api/v1/namespaces/default/pods", {"watch": "true"}, 600) as lines:
             async for line in lines:
                 event = json.loads(line)
                 self._note(event["object"], gone=event["type"] == "DELETED")
@@ -54,7 +54,7 @@ class History:
     async def _stop(self, pod):
         await asyncio.sleep(0.5)
         with suppress(ApiError):
-            await self.world.delete(pod)
+            await self.cluster.delete(pod)
 
     async def at_rest(self):
         before = self.changes
@@ -63,19 +63,19 @@ class History:
 
 
 @pytest.mark.parametrize("seed", [1, 2])
-async def test_no_overcommit_no_eviction_in_vain_and_nobody_waits_who_fits(world, seed):
-    chance, history = random.Random(seed), History(world)
-    await world.cpu_nodes(*NODES, cpus=CPUS, devices=32)
-    await world.start()
+async def test_no_overcommit_no_eviction_in_vain_and_nobody_waits_who_fits(cluster, seed):
+    chance, history = random.Random(seed), History(cluster)
+    await cluster.cpu_nodes(*NODES, cpus=CPUS, devices=32)
+    await cluster.start()
     following = asyncio.create_task(history.follow())
     for step in range(90):
         if history.placed and chance.random() < 0.3:
             with suppress(ApiError):
-                await world.delete(await world.pod(chance.choice(sorted(history.placed))))
+                await cluster.delete(await cluster.pod(chance.choice(sorted(history.placed))))
         else:
             name, size, priority = f"p{step}", chance.randint(1, 6), chance.choice(list(PRIORITIES))
             history.sizes[name], history.priorities[name] = size, PRIORITIES[priority]
-            await world.add(name, **{chance.choice(["cpu", "claimed"]): size}, priorityClassName=priority)
+            await cluster.add(name, **{chance.choice(["cpu", "claimed"]): size}, priorityClassName=priority)
         await asyncio.sleep(chance.random() * 0.3)
     await until(history.at_rest, "the cluster to come to rest", 240)
     assert not following.done()
@@ -83,8 +83,8 @@ async def test_no_overcommit_no_eviction_in_vain_and_nobody_waits_who_fits(world
 
     assert history.overcommits == []
     used = history.used()
-    assert +used == +Counter(await world.usage())
-    for name in await world.waiting():
+    assert +used == +Counter(await cluster.usage())
+    for name in await cluster.waiting():
         for node in NODES:
             rivals = [
                 p for p, n in history.placed.items() if n == node and history.priorities[p] >= history.priorities[name]
@@ -93,7 +93,7 @@ async def test_no_overcommit_no_eviction_in_vain_and_nobody_waits_who_fits(world
 
     evictions = [
         (event["involvedObject"]["name"], re.search(r"default/(\S+)", event["message"])[1])
-        for event in await world.events("Preempted")
+        for event in await cluster.events("Preempted")
         if event["source"].get("component") == "dra-extender" and "default/" in event["message"]
     ]
     assert evictions

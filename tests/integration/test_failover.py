@@ -10,7 +10,7 @@ from extender.sandbox import objects
 from extender.sandbox.client import until
 from extender.verbs import configuration
 from tests.support import proxy as faults
-from tests.support.world import HOME
+from tests.support.sandbox import HOME
 
 LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{HOME}/leases"
 FOLLOW = f"--follow-lease={HOME}/{HOME}"
@@ -22,18 +22,18 @@ def bookmarks(monkeypatch):
     monkeypatch.setenv("ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL", "500ms")
 
 
-async def hand_lease_to(world, holder):
+async def hand_lease_to(cluster, holder):
     spec = {"holderIdentity": f"{holder}_1234", "leaseDurationSeconds": 600}
-    if await world.api.find(f"{LEASE}/{HOME}"):
-        await world.api.patch(f"{LEASE}/{HOME}", {"spec": spec})
+    if await cluster.api.find(f"{LEASE}/{HOME}"):
+        await cluster.api.patch(f"{LEASE}/{HOME}", {"spec": spec})
     else:
-        await world.api.post(LEASE, {"metadata": {"name": HOME}, "spec": spec})
+        await cluster.api.post(LEASE, {"metadata": {"name": HOME}, "spec": spec})
 
 
-async def start_replica(world, name):
+async def start_replica(cluster, name):
     """Both schedulers run on this host, so each one's proxy gives its host name another spelling in the Lease."""
     real, shown = f'"{socket.gethostname()}_'.encode(), f'"{name}_'.encode()
-    proxy = await world.proxy()
+    proxy = await cluster.proxy()
     proxy.rewrite_request = lambda request, body: body.replace(real, shown)
 
     def restore(obj):
@@ -41,90 +41,90 @@ async def start_replica(world, name):
             obj["spec"]["holderIdentity"] = f'"{holder}'.encode().replace(shown, real).decode()[1:]
 
     proxy.rewrite_object = restore
-    extender = await world.start_extender(FOLLOW, f"--identity={name}")
+    extender = await cluster.start_extender(FOLLOW, f"--identity={name}")
     config = configuration.scheduler(HOME, [configuration.extender(extender.url)])
     config["leaderElection"] |= {"leaseDuration": "10s", "renewDeadline": "8s", "retryPeriod": "1s"}
     config["clientConnection"] = {"contentType": "application/json"}
-    kubeconfig = world.sandbox.write_kubeconfig(server=proxy.tls_url)
-    return extender, world.start_scheduler(config=config, kubeconfig=kubeconfig)
+    kubeconfig = cluster.sandbox.write_kubeconfig(server=proxy.tls_url)
+    return extender, cluster.start_scheduler(config=config, kubeconfig=kubeconfig)
 
 
-async def test_the_leader_is_killed_in_mid_burst_there_and_back(bookmarks, own_world):
-    world, nodes = own_world, [f"n{n}" for n in range(12)]
-    await world.cpu_nodes(*nodes)
-    a = await start_replica(world, "a")
-    await world.reaches("leader", 1, a[0])
-    b = await start_replica(world, "b")
+async def test_the_leader_is_killed_in_mid_burst_there_and_back(bookmarks, own_cluster):
+    cluster, nodes = own_cluster, [f"n{n}" for n in range(12)]
+    await cluster.cpu_nodes(*nodes)
+    a = await start_replica(cluster, "a")
+    await cluster.reaches("leader", 1, a[0])
+    b = await start_replica(cluster, "b")
     for turn, ((leader, scheduler), (standby, _)) in enumerate([(a, b), (b, a)]):
-        await world.ready(standby)
-        assert "standby" in (await world.filter(objects.pod("p", 1), "n1", extender=standby))["Error"]
-        burst = asyncio.create_task(world.burst(15, prefix=f"turn-{turn}-"))
+        await cluster.ready(standby)
+        assert "standby" in (await cluster.filter(objects.pod("p", 1), "n1", extender=standby))["Error"]
+        burst = asyncio.create_task(cluster.burst(15, prefix=f"turn-{turn}-"))
 
         async def under_way(leader=leader):
-            return await world.metric("binds_total", leader) >= 3
+            return await cluster.metric("binds_total", leader) >= 3
 
         await until(under_way, "some binds")
         for process in (scheduler, leader.process):
             process.kill()
         await burst
-        await world.reaches("leader", 1, standby)
+        await cluster.reaches("leader", 1, standby)
         for process in (leader.process, scheduler):
             process.start()
-    await world.burst(5, prefix="last-")
-    await world.fills(dict.fromkeys(nodes, 16))
+    await cluster.burst(5, prefix="last-")
+    await cluster.fills(dict.fromkeys(nodes, 16))
 
 
-async def test_a_new_leader_catches_up_with_binds_that_its_watch_has_not_shown(own_world):
-    world = own_world
-    await world.cpu_nodes("n1", cpus=8)
-    await hand_lease_to(world, "a")
-    a = await world.start_extender(FOLLOW, "--identity=a")
-    proxy = await world.proxy()
-    b = await world.start_extender(FOLLOW, "--identity=b", proxy=proxy)
-    await world.reaches("leader", 1, a)
+async def test_a_new_leader_catches_up_with_binds_that_its_watch_has_not_shown(own_cluster):
+    cluster = own_cluster
+    await cluster.cpu_nodes("n1", cpus=8)
+    await hand_lease_to(cluster, "a")
+    a = await cluster.start_extender(FOLLOW, "--identity=a")
+    proxy = await cluster.proxy()
+    b = await cluster.start_extender(FOLLOW, "--identity=b", proxy=proxy)
+    await cluster.reaches("leader", 1, a)
     for plural in ("pods", "resourceclaims"):
         proxy.pause(plural)
-    assert await world.bind(await world.allocated_pod("first", "n1", range(6)), "n1", a) == ""
-    second = await world.add("second", 4)
-    assert "standby" in await world.bind(second, "n1", b)
+    assert await cluster.bind(await cluster.allocated_pod("first", "n1", range(6)), "n1", a) == ""
+    second = await cluster.add("second", 4)
+    assert "standby" in await cluster.bind(second, "n1", b)
     assert proxy.writes() == []
 
-    await hand_lease_to(world, "b")
-    await world.reaches("leader", 0, a)
-    assert "standby" in await world.bind(second, "n1", a)
-    await world.reaches("leader", 1, b)
-    assert "Insufficient cpu" in await world.bind(second, "n1", b)
+    await hand_lease_to(cluster, "b")
+    await cluster.reaches("leader", 0, a)
+    assert "standby" in await cluster.bind(second, "n1", a)
+    await cluster.reaches("leader", 1, b)
+    assert "Insufficient cpu" in await cluster.bind(second, "n1", b)
 
 
-async def test_a_warm_standby_takes_over_through_its_watches_and_lists_nothing(bookmarks, own_world):
-    world, proxy = own_world, await own_world.proxy()
-    await world.cpu_nodes("n1", cpus=8)
-    await hand_lease_to(world, "b")
-    await world.start_extender(FOLLOW, "--identity=a", proxy=proxy)
+async def test_a_warm_standby_takes_over_through_its_watches_and_lists_nothing(bookmarks, own_cluster):
+    cluster, proxy = own_cluster, await own_cluster.proxy()
+    await cluster.cpu_nodes("n1", cpus=8)
+    await hand_lease_to(cluster, "b")
+    await cluster.start_extender(FOLLOW, "--identity=a", proxy=proxy)
     lists = proxy.count("GET", r"\?limit=\d\d")
     proxy.pause("pods")
-    await world.add("bound-by-b", 8, nodeName="n1")
-    pod = await world.add("p", 1)
-    await hand_lease_to(world, "a")
+    await cluster.add("bound-by-b", 8, nodeName="n1")
+    pod = await cluster.add("p", 1)
+    await hand_lease_to(cluster, "a")
 
     async def asked_for_the_version():
         return proxy.count("GET", r"/v1/pods\?limit=1$")
 
     await until(asked_for_the_version, "a consistent read")
     await asyncio.sleep(0.5)
-    assert "catching up" in await world.bind(pod, "n1")
+    assert "catching up" in await cluster.bind(pod, "n1")
     proxy.resume("pods")
-    await world.reaches("leader", 1)
-    assert "Insufficient cpu" in await world.bind(pod, "n1")
+    await cluster.reaches("leader", 1)
+    assert "Insufficient cpu" in await cluster.bind(pod, "n1")
     assert proxy.count("GET", r"\?limit=\d\d") == lists > 0
 
 
-async def test_catching_up_in_one_term_says_nothing_about_the_next(own_world):
-    world = own_world
-    await world.cpu_nodes("n1", cpus=8)
-    await hand_lease_to(world, "b")
-    proxy, release = await world.proxy(), asyncio.Event()
-    await world.start_extender(FOLLOW, "--identity=a", proxy=proxy)
+async def test_catching_up_in_one_term_says_nothing_about_the_next(own_cluster):
+    cluster = own_cluster
+    await cluster.cpu_nodes("n1", cpus=8)
+    await hand_lease_to(cluster, "b")
+    proxy, release = await cluster.proxy(), asyncio.Event()
+    await cluster.start_extender(FOLLOW, "--identity=a", proxy=proxy)
     proxy.pause("pods")
 
     async def answer_late(request, forward):
@@ -135,31 +135,31 @@ async def test_catching_up_in_one_term_says_nothing_about_the_next(own_world):
 
     listed = asyncio.Event()
     proxy.on("GET", r"/v1/pods\?limit", answer_late)
-    await hand_lease_to(world, "a")
+    await hand_lease_to(cluster, "a")
     await listed.wait()
-    await hand_lease_to(world, "b")
-    await world.add("bound-by-b", 8, nodeName="n1")
-    await hand_lease_to(world, "a")
+    await hand_lease_to(cluster, "b")
+    await cluster.add("bound-by-b", 8, nodeName="n1")
+    await hand_lease_to(cluster, "a")
     await asyncio.sleep(0.5)
     release.set()
-    await world.reaches("leader", 1)
-    assert "Insufficient cpu" in await world.bind(await world.add("p", 1), "n1")
+    await cluster.reaches("leader", 1)
+    assert "Insufficient cpu" in await cluster.bind(await cluster.add("p", 1), "n1")
 
 
-async def test_sigterm_finishes_the_binds_in_flight(world):
-    await world.cpu_nodes("n1")
-    proxy, release = await world.proxy(), asyncio.Event()
-    extender = await world.start_extender(proxy=proxy)
+async def test_sigterm_finishes_the_binds_in_flight(cluster):
+    await cluster.cpu_nodes("n1")
+    proxy, release = await cluster.proxy(), asyncio.Event()
+    extender = await cluster.start_extender(proxy=proxy)
     held = proxy.on("GET", "/resourceclaims/p$", faults.held_until(release))
-    binding = asyncio.create_task(world.bind(await world.allocated_pod("p", "n1", [0]), "n1"))
+    binding = asyncio.create_task(cluster.bind(await cluster.allocated_pod("p", "n1", [0]), "n1"))
 
     async def in_flight():
         return held.hits
 
     await until(in_flight, "the bind to begin")
     extender.process.child.send_signal(signal.SIGTERM)
-    await world.logged("stopping")
+    await cluster.logged("stopping")
     release.set()
     assert await binding == ""
     assert await asyncio.to_thread(extender.process.child.wait, 30) == 0
-    assert await world.usage() == {"n1": 1}
+    assert await cluster.usage() == {"n1": 1}

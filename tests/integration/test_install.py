@@ -12,8 +12,8 @@ from extender.sandbox import objects
 from extender.sandbox.client import Client, path_of, until
 from extender.verbs import configuration
 from tests.support import chart
-from tests.support.stage import LABEL
-from tests.support.world import HOME, MINOR
+from tests.support.cluster import LABEL
+from tests.support.sandbox import HOME, MINOR
 
 SELF_MANAGED = chart.MANIFESTS / "self-managed"
 POOL = {"key": "dra-extender/pool", "operator": "Exists", "effect": "NoSchedule"}
@@ -28,20 +28,25 @@ def container(objects, name):
     return next((c for c in containers if c["name"] == name), None)
 
 
-def apply(world, objects):
-    command = [world.sandbox.bin / "kubectl", f"--kubeconfig={world.sandbox.kubeconfig}", "apply", "--filename=-"]
-    command += [f"--cache-dir={world.sandbox.directory}", "--server-side", "--force-conflicts", "--warnings-as-errors"]
+def apply(cluster, objects):
+    command = [cluster.sandbox.bin / "kubectl", f"--kubeconfig={cluster.sandbox.kubeconfig}", "apply", "--filename=-"]
+    command += [
+        f"--cache-dir={cluster.sandbox.directory}",
+        "--server-side",
+        "--force-conflicts",
+        "--warnings-as-errors",
+    ]
     subprocess.run(command, input=yaml.safe_dump_all(objects), text=True, check=True)
 
 
-async def start_shipped(world, config, extender_args, user, scheduler_user):
+async def start_shipped(cluster, config, extender_args, user, scheduler_user):
     """With the shipped arguments and configuration, but for paths and ports."""
     if extender_args:
         flags = [arg for arg in extender_args[1:] if not arg.startswith(("--policy", "--kubeconfig"))]
-        await world.start_extender(*flags, user=user)
-        config["extenders"][0]["urlPrefix"] = world.extender.url
+        await cluster.start_extender(*flags, user=user)
+        config["extenders"][0]["urlPrefix"] = cluster.extender.url
     config.pop("clientConnection", None)
-    world.start_scheduler(config=config, kubeconfig=world.sandbox.write_kubeconfig(scheduler_user))
+    cluster.start_scheduler(config=config, kubeconfig=cluster.sandbox.write_kubeconfig(scheduler_user))
 
 
 def test_install_yaml_is_what_the_chart_renders():
@@ -66,99 +71,101 @@ def test_the_workflow_passes_actionlint():
     assert (checked.returncode, checked.stdout) == (0, "")
 
 
-async def test_the_default_install_places_pods_under_its_own_roles(own_world):
-    world, installed = own_world, chart.installed()
-    apply(world, installed)
+async def test_the_default_install_places_pods_under_its_own_roles(own_cluster):
+    cluster, installed = own_cluster, chart.installed()
+    apply(cluster, installed)
     template = chart.only(installed, "Deployment")["spec"]["template"]
     own = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "own", "namespace": HOME}, "spec": template["spec"]}
-    assert (await world.create(own))["spec"]["schedulerName"] == "default-scheduler"
+    assert (await cluster.create(own))["spec"]["schedulerName"] == "default-scheduler"
 
-    user = {"token": await world.token(HOME)}
-    await start_shipped(world, scheduler_config(installed), container(installed, "extender")["args"], user, user)
-    await world.cpu_nodes("n1", cpus=8)
-    await world.burst(2)
-    await world.fills({"n1": 8})
+    user = {"token": await cluster.token(HOME)}
+    await start_shipped(cluster, scheduler_config(installed), container(installed, "extender")["args"], user, user)
+    await cluster.cpu_nodes("n1", cpus=8)
+    await cluster.burst(2)
+    await cluster.fills({"n1": 8})
 
     size = {"accessModes": ["ReadWriteOnce"], "storageClassName": "local"}
     storage = {"provisioner": "kubernetes.io/no-provisioner", "volumeBindingMode": "WaitForFirstConsumer"}
-    await world.create(
+    await cluster.create(
         {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "local"}, **storage}
     )
     spec = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": "/data"}}
-    volume = await world.create(
+    volume = await cluster.create(
         {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "v"}, "spec": spec}
     )
-    await world.set_status(volume, {"phase": "Available"})
+    await cluster.set_status(volume, {"phase": "Available"})
     spec, metadata = size | {"resources": {"requests": {"storage": "1Gi"}}}, {"name": "data", "namespace": "default"}
-    wish = await world.create({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec})
-    await world.add("stores", volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}])
+    wish = await cluster.create(
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
+    )
+    await cluster.add("stores", volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}])
 
     async def chosen():
-        return (await world.api.get(path_of(volume)))["spec"].get("claimRef")
+        return (await cluster.api.get(path_of(volume)))["spec"].get("claimRef")
 
     await until(chosen, "the scheduler to choose the volume")
     completed = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}  # As the volume controller would.
-    await world.api.patch(path_of(wish), {"metadata": completed, "spec": {"volumeName": "v"}})
-    await world.bound("stores")
+    await cluster.api.patch(path_of(wish), {"metadata": completed, "spec": {"volumeName": "v"}})
+    await cluster.bound("stores")
 
 
-async def test_observing_runs_under_its_narrower_role(own_world):
-    world, rendered = own_world, chart.render("extender.observe=true")
-    apply(world, [obj for obj in rendered if not obj["kind"].endswith("Binding")])
-    user, scheduler_user = {"token": await world.token()}, {"token": await world.token(HOME)}
+async def test_observing_runs_under_its_narrower_role(own_cluster):
+    cluster, rendered = own_cluster, chart.render("extender.observe=true")
+    apply(cluster, [obj for obj in rendered if not obj["kind"].endswith("Binding")])
+    user, scheduler_user = {"token": await cluster.token()}, {"token": await cluster.token(HOME)}
     await start_shipped(
-        world, scheduler_config(rendered), container(rendered, "extender")["args"], user, scheduler_user
+        cluster, scheduler_config(rendered), container(rendered, "extender")["args"], user, scheduler_user
     )
-    await world.reaches("leader", 1)
-    await world.cpu_nodes("n1", cpus=4)
-    await world.burst(1)
-    await world.fills({"n1": 8})
-    assert await world.metric("would_refuse_total") == 1
+    await cluster.reaches("leader", 1)
+    await cluster.cpu_nodes("n1", cpus=4)
+    await cluster.burst(1)
+    await cluster.fills({"n1": 8})
+    assert await cluster.metric("would_refuse_total") == 1
 
 
-async def test_the_emergency_exit_keeps_the_name_and_drops_the_extender(own_world):
-    world, rendered = own_world, chart.render("extender.enabled=false")
-    apply(world, rendered)
+async def test_the_emergency_exit_keeps_the_name_and_drops_the_extender(own_cluster):
+    cluster, rendered = own_cluster, chart.render("extender.enabled=false")
+    apply(cluster, rendered)
     assert container(rendered, "extender") is None
-    await start_shipped(world, scheduler_config(rendered), None, None, {"token": await world.token(HOME)})
-    await world.cpu_nodes("n1", cpus=4)
-    await world.burst(1)
-    await world.fills({"n1": 8})
+    await start_shipped(cluster, scheduler_config(rendered), None, None, {"token": await cluster.token(HOME)})
+    await cluster.cpu_nodes("n1", cpus=4)
+    await cluster.burst(1)
+    await cluster.fills({"n1": 8})
 
 
-async def test_helm_installs_upgrades_and_uninstalls(own_world):
-    world = own_world
+async def test_helm_installs_upgrades_and_uninstalls(own_cluster):
+    cluster = own_cluster
     for obj in chart.installed():
         if obj["kind"] != "Namespace":
-            await world.delete(obj)
+            await cluster.delete(obj)
 
     def helm(*args):
-        command = [chart.helm(), *args, f"--namespace={HOME}", f"--kubeconfig={world.sandbox.kubeconfig}"]
+        command = [chart.helm(), *args, f"--namespace={HOME}", f"--kubeconfig={cluster.sandbox.kubeconfig}"]
         subprocess.run(command, check=True)
 
     helm("install", HOME, chart.MANIFESTS / "chart")
     helm("upgrade", HOME, chart.MANIFESTS / "chart", "--reuse-values", "--set=extender.enabled=false")
     where = path_of(chart.only(chart.installed(), "Deployment"))
-    assert len((await world.api.get(where))["spec"]["template"]["spec"]["containers"]) == 1
+    assert len((await cluster.api.get(where))["spec"]["template"]["spec"]["containers"]) == 1
     helm("uninstall", HOME)
-    assert await world.api.find(where) is None
+    assert await cluster.api.find(where) is None
 
 
-async def test_the_self_managed_install_extends_the_default_scheduler(own_world):
-    world = own_world
+async def test_the_self_managed_install_extends_the_default_scheduler(own_cluster):
+    cluster = own_cluster
     (static_pod,) = chart.load((SELF_MANAGED / "dra-extender.yaml").read_text())
-    apply(world, [*chart.render("mode=selfManaged"), static_pod])
+    apply(cluster, [*chart.render("mode=selfManaged"), static_pod])
     config = yaml.safe_load((SELF_MANAGED / "scheduler.yaml").read_text())
-    user, scheduler_user = (world.sandbox.certified(name) for name in (HOME, "system:kube-scheduler"))
-    await start_shipped(world, config, static_pod["spec"]["containers"][0]["args"], user, scheduler_user)
-    await world.cpu_nodes("n1", cpus=5)  # The applied copy of the static pod lands here too.
-    await world.place("claimer", claimed=4, scheduler="default-scheduler")
-    await world.add("plain", 1, scheduler="default-scheduler")
-    await world.rejected("plain", "counting claims")
+    user, scheduler_user = (cluster.sandbox.certified(name) for name in (HOME, "system:kube-scheduler"))
+    await start_shipped(cluster, config, static_pod["spec"]["containers"][0]["args"], user, scheduler_user)
+    await cluster.cpu_nodes("n1", cpus=5)  # The applied copy of the static pod lands here too.
+    await cluster.place("claimer", claimed=4, scheduler="default-scheduler")
+    await cluster.add("plain", 1, scheduler="default-scheduler")
+    await cluster.rejected("plain", "counting claims")
 
 
-async def test_kubeadm_applies_the_patch(world, tmp_path):
-    kubeadm = world.sandbox.bin / "kubeadm"
+async def test_kubeadm_applies_the_patch(cluster, tmp_path):
+    kubeadm = cluster.sandbox.bin / "kubeadm"
     settings = [
         {
             "kind": "InitConfiguration",
@@ -189,12 +196,12 @@ async def test_kubeadm_applies_the_patch(world, tmp_path):
 
 
 @pytest.mark.gates("mutating")
-async def test_the_admission_policies_keep_other_schedulers_out_of_the_pool(own_world):
-    world = own_world
-    apply(world, chart.render("admission.validate=true", "admission.mutate=true", version=f"v1.{MINOR}.0"))
-    await world.api.patch("/api/v1/namespaces/team", {"metadata": {"labels": {"dra-extender/schedule": "true"}}})
+async def test_the_admission_policies_keep_other_schedulers_out_of_the_pool(own_cluster):
+    cluster = own_cluster
+    apply(cluster, chart.render("admission.validate=true", "admission.mutate=true", version=f"v1.{MINOR}.0"))
+    await cluster.api.patch("/api/v1/namespaces/team", {"metadata": {"labels": {"dra-extender/schedule": "true"}}})
 
-    async def attempt(client=world, owners=(), **options):
+    async def attempt(client=cluster, owners=(), **options):
         pod = objects.pod("p", **{"scheduler": "default-scheduler", **options})
         pod["metadata"]["ownerReferences"] = owners
         try:
@@ -218,6 +225,6 @@ async def test_the_admission_policies_keep_other_schedulers_out_of_the_pool(own_
         {"scheduler": HOME, "claims": ["c"], "nodeName": "n1"},
     ]
     assert [await attempt(**options) for options in refused] == [None] * len(refused)
-    controller = world.sandbox.certified("system:serviceaccount:kube-system:daemon-set-controller")
-    async with calls.connect(str(world.sandbox.write_kubeconfig(controller))) as api:
+    controller = cluster.sandbox.certified("system:serviceaccount:kube-system:daemon-set-controller")
+    async with calls.connect(str(cluster.sandbox.write_kubeconfig(controller))) as api:
         assert await attempt(Client(api), daemon, tolerations=[POOL], nodeSelector=LABEL)

@@ -9,7 +9,7 @@ import yaml
 from extender.sandbox import objects
 from extender.sandbox.client import until
 from tests.support import chart
-from tests.support.stage import GPU
+from tests.support.cluster import GPU
 
 RULES = chart.MANIFESTS / "alerts.yaml"
 ALERTS = [rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]]
@@ -17,24 +17,24 @@ DASHBOARD = json.loads((chart.MANIFESTS / "grafana-dashboard.json").read_text())
 
 
 class Prometheus:
-    def __init__(self, world):
-        self.world, self.url = world, f"http://127.0.0.1:{world.sandbox.port()}"
+    def __init__(self, cluster):
+        self.cluster, self.url = cluster, f"http://127.0.0.1:{cluster.sandbox.port()}"
 
     async def start(self, directory):
-        job = {"job_name": "dra-extender", "static_configs": [{"targets": [self.world.extender.metrics_url[7:]]}]}
+        job = {"job_name": "dra-extender", "static_configs": [{"targets": [self.cluster.extender.metrics_url[7:]]}]}
         timing = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         config = directory / "prometheus.yaml"
         config.write_text(json.dumps({"global": timing, "rule_files": [str(RULES)], "scrape_configs": [job]}))
         flags = [f"--config.file={config}", f"--storage.tsdb.path={directory}", f"--web.listen-address={self.url[7:]}"]
-        self.world.processes.append(
-            process := self.world.sandbox.spawn("prometheus", [chart.tool("prometheus"), *flags])
+        self.cluster.processes.append(
+            process := self.cluster.sandbox.spawn("prometheus", [chart.tool("prometheus"), *flags])
         )
         await asyncio.to_thread(process.wait_for, f"{self.url}/-/ready")
         await until(lambda: self.query("dra_extender_leader"), "the first scrape")
         return self
 
     async def get(self, path, **query):
-        async with self.world.http.get(f"{self.url}/api/v1/{path}", params=query) as response:
+        async with self.cluster.http.get(f"{self.url}/api/v1/{path}", params=query) as response:
             assert response.status == 200, await response.text()
             return (await response.json())["data"]
 
@@ -49,12 +49,12 @@ class Prometheus:
         await until(exactly, f"the alerts to be {names}")
 
 
-async def test_every_panel_has_data_and_every_rule_loads(world, tmp_path):
-    await world.cpu_nodes("n1", "n2")
-    await world.start()
-    prometheus = await Prometheus(world).start(tmp_path)
-    await world.burst(10)
-    await world.fills({"n1": 16, "n2": 16})
+async def test_every_panel_has_data_and_every_rule_loads(cluster, tmp_path):
+    await cluster.cpu_nodes("n1", "n2")
+    await cluster.start()
+    prometheus = await Prometheus(cluster).start(tmp_path)
+    await cluster.burst(10)
+    await cluster.fills({"n1": 16, "n2": 16})
     for target in (target for panel in DASHBOARD["panels"] for target in panel.get("targets", [])):
         expression = target["expr"].replace("$__rate_interval", "5m")
         await until(lambda expression=expression: prometheus.query(expression), expression, 20)
@@ -67,18 +67,18 @@ async def test_every_panel_has_data_and_every_rule_loads(world, tmp_path):
     await prometheus.raises()
 
 
-async def test_alerts_rise_when_a_scheduler_bypasses_us_and_when_we_die(world, tmp_path):
-    await world.cpu_nodes("n1", cpus=8)
-    await world.gpu_node("n2")
-    await world.start_extender(policy={"drivers": [{"name": GPU, "unhealthySelector": "true"}]})
-    prometheus = await Prometheus(world).start(tmp_path)
-    world.start_scheduler(extenders=[])
-    await world.place("claimer", claimed=8)
+async def test_alerts_rise_when_a_scheduler_bypasses_us_and_when_we_die(cluster, tmp_path):
+    await cluster.cpu_nodes("n1", cpus=8)
+    await cluster.gpu_node("n2")
+    await cluster.start_extender(policy={"drivers": [{"name": GPU, "unhealthySelector": "true"}]})
+    prometheus = await Prometheus(cluster).start(tmp_path)
+    cluster.start_scheduler(extenders=[])
+    await cluster.place("claimer", claimed=8)
     await until(lambda: prometheus.query("dra_extender_pods_bound_total"), "the first bind to be scraped")
-    await world.create(objects.pod("plain", 1, nodeSelector={"kubernetes.io/hostname": "n1"}))
-    world.policy_file.write_text("nonsense")
+    await cluster.create(objects.pod("plain", 1, nodeSelector={"kubernetes.io/hostname": "n1"}))
+    cluster.policy_file.write_text("nonsense")
     await prometheus.raises("Bypassed", "ForeignBinds", "NodesOvercommitted", "DevicesUnhealthy", "PolicyInvalid")
-    world.extender.process.kill()
+    cluster.extender.process.kill()
     await prometheus.raises("NoLeader", "ForeignBinds")
 
 

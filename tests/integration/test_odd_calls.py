@@ -5,17 +5,17 @@ import random
 from collections import Counter
 
 from extender.sandbox import objects
-from tests.support.making import sample
-from tests.support.spoiling import spoil
+from tests.support.builders import sample
+from tests.support.mutations import mutate
 
 
-async def post(world, verb, body):
-    async with world.http.post(f"{world.extender.url}/{verb}", data=body) as response:
+async def post(cluster, verb, body):
+    async with cluster.http.post(f"{cluster.extender.url}/{verb}", data=body) as response:
         return response.status, await response.json()
 
 
-async def test_bad_requests_name_their_cause(world):
-    await world.start_extender()
+async def test_bad_requests_name_their_cause(cluster):
+    await cluster.start_extender()
     pod = objects.pod("p", 1)
     cases = [
         ("filter", "{", "the body is not valid JSON"),
@@ -28,18 +28,18 @@ async def test_bad_requests_name_their_cause(world):
         ("preempt", json.dumps({"Pod": pod, "NodeNameToMetaVictims": []}), "NodeNameToMetaVictims: expected an object"),
     ]
     for verb, body, cause in cases:
-        status, reply = await post(world, verb, body)
+        status, reply = await post(cluster, verb, body)
         assert (status, reply["Error"][: len(cause)]) == (400, cause)
     assert (
         "ResourceClaim default/absent does not exist"
-        in (await world.filter(objects.pod("p", claims=["absent"]), "n1"))["Error"]
+        in (await cluster.filter(objects.pod("p", claims=["absent"]), "n1"))["Error"]
     )
 
 
-async def test_seeded_odd_requests(world):
-    await world.cpu_nodes("n1")
-    real = await world.allocated_pod("real", "n1", [0])
-    await world.start_extender(policy={"quota": {"enforce": True}})
+async def test_seeded_odd_requests(cluster):
+    await cluster.cpu_nodes("n1")
+    real = await cluster.allocated_pod("real", "n1", [0])
+    await cluster.start_extender(policy={"quota": {"enforce": True}})
     chance, statuses = random.Random(0), Counter()
     pods = [real, objects.pod("plain", 20, priority=9), sample("nvidia-gpu")[-1], sample("dra-memory")[-1]]
     for _ in range(3000):
@@ -58,7 +58,7 @@ async def test_seeded_odd_requests(world):
                 ),
             ]
         )
-        status, reply = await post(world, verb, json.dumps(spoil(body, chance)))
+        status, reply = await post(cluster, verb, json.dumps(mutate(body, chance)))
         assert "see its log" not in str(reply)
         statuses[status] += 1
     assert statuses.keys() == {200, 400}

@@ -46,13 +46,13 @@ def install(tmp_path, source):
 
 
 @pytest.mark.parametrize("source", [from_wheel, from_git])
-async def test_an_installed_copy_explains_serves_and_with_the_extra_runs_the_demo(world, tmp_path, source):
+async def test_an_installed_copy_explains_serves_and_with_the_extra_runs_the_demo(cluster, tmp_path, source):
     program = await asyncio.to_thread(install, tmp_path, source)
     assert "cpu 3" in run(program, "explain", "cruncher", "-f", SAMPLE, "-f", "-", cwd=tmp_path, input=NODE).stdout
 
-    address = f"127.0.0.1:{world.sandbox.port()}"
-    flags = [f"--kubeconfig={world.sandbox.kubeconfig}", f"--listen={address}", "--metrics-listen=127.0.0.1:0"]
-    world.processes.append(served := world.sandbox.spawn("installed", [program, "serve", *flags], ENVIRONMENT))
+    address = f"127.0.0.1:{cluster.sandbox.port()}"
+    flags = [f"--kubeconfig={cluster.sandbox.kubeconfig}", f"--listen={address}", "--metrics-listen=127.0.0.1:0"]
+    cluster.processes.append(served := cluster.sandbox.spawn("installed", [program, "serve", *flags], ENVIRONMENT))
     await asyncio.to_thread(served.wait_for, f"http://{address}/readyz")
 
     demo = await asyncio.to_thread(run, program, "demo", cwd=tmp_path, check=False)

@@ -6,6 +6,6 @@ pytestmark = pytest.mark.gates("health")
 
 
 @pytest.fixture
-async def stage(world):
-    await world.start()
-    return world
+async def cluster(cluster):
+    await cluster.start()
+    return cluster

@@ -37,18 +37,18 @@ async def admits(url, context):
         return False
 
 
-async def test_mutual_tls_with_the_real_scheduler_and_rotation(world, tmp_path):
+async def test_mutual_tls_with_the_real_scheduler_and_rotation(cluster, tmp_path):
     old = Pki(tmp_path)
     flags = {"--tls-cert": "server.pem", "--tls-key": "server.key", "--tls-client-ca": "ca.pem"}
-    extender = await world.start_extender(*(f"{flag}={tmp_path / name}" for flag, name in flags.items()))
+    extender = await cluster.start_extender(*(f"{flag}={tmp_path / name}" for flag, name in flags.items()))
     url = extender.url.replace("http:", "https:")
     flags = {"--tls-cert": "client.pem", "--tls-key": "client.key", "--tls-ca": "ca.pem"}
     command = ["scheduler-config", f"--url={url}", "--scheduler-name=dra-extender", "--no-leader-elect"]
     printed = CliRunner().invoke(main, [*command, *(f"{flag}={tmp_path / name}" for flag, name in flags.items())])
-    world.start_scheduler(config=yaml.safe_load(printed.output))
-    await world.cpu_nodes("n1")
-    await world.place("p", claimed=2)
-    assert await world.metric("binds_total", result="bound") == 1
+    cluster.start_scheduler(config=yaml.safe_load(printed.output))
+    await cluster.cpu_nodes("n1")
+    await cluster.place("p", claimed=2)
+    assert await cluster.metric("binds_total", result="bound") == 1
 
     stranger = trustme.CA().issue_cert("scheduler")
     assert [await admits(url, old.context(client)) for client in (old.client, None, stranger)] == [True, False, False]
@@ -58,18 +58,18 @@ async def test_mutual_tls_with_the_real_scheduler_and_rotation(world, tmp_path):
     await until(lambda: admits(url, new.context(new.client)), "the new certificates")
     assert not await admits(url, new.context(old.client))
     (tmp_path / "server.key").write_text("half a file")
-    await world.logged("the TLS files are bad")
+    await cluster.logged("the TLS files are bad")
     assert await admits(url, new.context(new.client))
 
 
 @pytest.mark.parametrize("address", [":8888", "0.0.0.0:8888", "[::]:8888"])
-async def test_beyond_loopback_it_refuses_to_start_without_tls_or_the_insecure_flag(world, address):
-    code, _, error = await world.cli("serve", f"--listen={address}")
+async def test_beyond_loopback_it_refuses_to_start_without_tls_or_the_insecure_flag(cluster, address):
+    code, _, error = await cluster.cli("serve", f"--listen={address}")
     assert (code, "--insecure-listen" in error) == (2, True)
 
 
-async def test_the_metrics_port_serves_no_verb(world):
-    extender = await world.start_extender()
+async def test_the_metrics_port_serves_no_verb(cluster):
+    extender = await cluster.start_extender()
     for verb in ("filter", "prioritize", "bind", "preempt"):
-        async with world.http.post(f"{extender.metrics_url}/{verb}", json={}) as response:
+        async with cluster.http.post(f"{extender.metrics_url}/{verb}", json={}) as response:
             assert response.status == 404

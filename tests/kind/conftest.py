@@ -9,7 +9,7 @@ import yaml
 
 from extender.kube import api as calls
 from tests.support import chart
-from tests.support.stage import Stage, foundations
+from tests.support.cluster import ClusterClient, shared_objects
 
 NAME, IMAGE = "dra-extender-test", "dra-extender:test"
 VERSION = os.environ.get("KIND_KUBERNETES", "1.34.0")
@@ -46,10 +46,10 @@ def kubeconfig(tmp_path_factory):
 
 
 @pytest.fixture
-async def stage(kubeconfig):
+async def cluster(kubeconfig):
     async with calls.connect(str(kubeconfig)) as api:
-        stage = Stage(api)
-        for obj in foundations():
-            await stage.ensure(obj)
-        yield stage
-        await stage.wipe()
+        cluster = ClusterClient(api)
+        for obj in shared_objects():
+            await cluster.ensure(obj)
+        yield cluster
+        await cluster.wipe()

@@ -5,12 +5,16 @@ from kubernetes.utils import parse_quantity
 
 from extender.sandbox import objects
 from policy.model.claim_statuses import ANNOTATION, FIELD
-from tests.support.making import DATA, DRIVER, allocated, running, sample, stocked, worth
+from tests.support.builders import DATA, DRIVER, allocated, cpu_device, running, sample, with_devices
 
 CASES = json.loads((DATA / "accounting.json").read_text())
 MIRRORED = {
     "drivers": [
-        {"name": DRIVER, "accounting": "mirrored", "nodeAllocatableResources": worth("", 2)["nodeAllocatableResources"]}
+        {
+            "name": DRIVER,
+            "accounting": "mirrored",
+            "nodeAllocatableResources": cpu_device("", 2)["nodeAllocatableResources"],
+        }
     ]
 }
 
@@ -89,7 +93,7 @@ def container(name, cpu, *claims, **more):
 )
 def test_mirroring(offline, spec, total, recorded):
     pod = objects.pod("subject", claims=["a", "b"], **spec)
-    setting = stocked(*map(objects.device, "xyz"))
+    setting = with_devices(*map(objects.device, "xyz"))
     verdict = offline.explain(*setting, allocated("a", "x", "y"), allocated("b", "z"), pod, policy=MIRRORED)
     assert verdict["requests"] == {"cpu": total}
     assert {e["resourceClaimName"]: e["mapping"][0]["quantity"] for e in verdict["statuses"]} == recorded
@@ -97,15 +101,15 @@ def test_mirroring(offline, spec, total, recorded):
 
 def test_a_slices_own_mapping_beats_a_rule_and_is_additive(offline):
     pod = objects.pod("subject", 3, claims=["a"])
-    assert offline.explain(*stocked(worth("x", 3)), allocated("a", "x"), pod, policy=MIRRORED)["requests"] == {
-        "cpu": "6"
-    }
+    assert offline.explain(*with_devices(cpu_device("x", 3)), allocated("a", "x"), pod, policy=MIRRORED)[
+        "requests"
+    ] == {"cpu": "6"}
 
 
 def test_each_key_comes_from_the_first_rule_that_sets_it_and_presets_come_last(offline):
     double = {"nodeAllocatableResources": {"cpu": {"mapping": {"deviceMultiplier": 2}}}}
     rules = [{"name": "dra.cpu", "selector": 'device.attributes["dra.cpu"].big', **double}]
-    setting = stocked(objects.device("big", {"big": True}), objects.device("bare"), driver="dra.cpu")
+    setting = with_devices(objects.device("big", {"big": True}), objects.device("bare"), driver="dra.cpu")
     held = [*setting, allocated("a", "big", "bare", driver="dra.cpu"), objects.pod("subject", 1, claims=["a"])]
     assert offline.explain(*held, policy={"drivers": rules})["requests"] == {"cpu": "3"}
     additive = [*rules, {"name": "dra.cpu", "accounting": "additive"}]
@@ -130,7 +134,7 @@ def test_a_bound_pods_charge(offline, device, status, annotation, claimed):
     pod = running(
         "p", claims=["a"], status={FIELD: status}, metadata={"annotations": {ANNOTATION: json.dumps(annotation)}}
     )
-    (node,) = offline.json("nodes", objects=[*stocked(worth("x", 3)), allocated("a", device), pod])["nodes"]
+    (node,) = offline.json("nodes", objects=[*with_devices(cpu_device("x", 3)), allocated("a", device), pod])["nodes"]
     assert node["resources"]["cpu"]["claimed"] == claimed
 
 
@@ -141,7 +145,7 @@ def test_memory_stays_counted_when_its_driver_renames_every_device(offline):
 
 
 def test_amounts_are_exact_and_rounded_once(offline):
-    devices = [worth(f"d{n}", "0.0001") for n in range(11)]
+    devices = [cpu_device(f"d{n}", "0.0001") for n in range(11)]
     pod = objects.pod("subject", "0.1", claims=["a"])
-    verdict = offline.explain(*stocked(*devices), allocated("a", *(d["name"] for d in devices)), pod)
+    verdict = offline.explain(*with_devices(*devices), allocated("a", *(d["name"] for d in devices)), pod)
     assert (verdict["requests"], verdict["statuses"][0]["mapping"][0]["quantity"]) == ({"cpu": "102m"}, "1100u")

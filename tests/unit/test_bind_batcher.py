@@ -26,7 +26,7 @@ async def test_a_waiting_filter_lets_every_bind_go(gathering):
     gathering.note_backlog()
     before = asyncio.create_task(gathering.join())
     assert await have_left(before) == [False]
-    with gathering.hurried():
+    with gathering.flushing():
         assert await have_left(before, asyncio.create_task(gathering.join())) == [True, True]
     after = asyncio.create_task(gathering.join())
     assert await have_left(after) == [False]

@@ -2,8 +2,8 @@ import pytest
 
 from extender.sandbox import objects
 from policy.model import claims, classes
-from tests.support.making import DRIVER, allocated, running, sample, stocked
-from tests.support.stage import taint_rule
+from tests.support.builders import DRIVER, allocated, running, sample, with_devices
+from tests.support.cluster import taint_rule
 
 PLACEHOLDER = {
     "apiVersion": "resource.k8s.io/v1",
@@ -55,13 +55,13 @@ def test_a_device_that_has_left_its_slice_keeps_its_holder_and_identity(offline)
 
 
 def test_filters(offline):
-    cluster = [*sample("example-gpu"), *stocked(objects.device("d0"), node="n2")]
+    cluster = [*sample("example-gpu"), *with_devices(objects.device("d0"), node="n2")]
     assert states(offline, cluster, "--health=unhealthy") == {"gpu-1": "Unhealthy"}
     assert states(offline, cluster, "--node=n2") == states(offline, cluster, f"--driver={DRIVER}") == {"d0": "Unknown"}
 
 
 def test_it_says_what_is_not_counted_and_that_nothing_reports_health(offline):
-    printed = offline.run("devices", objects=stocked(objects.device("d0"))).output
+    printed = offline.run("devices", objects=with_devices(objects.device("d0"))).output
     assert f"Not counted, as nothing says what their devices are worth: {DRIVER}" in printed
     assert "no health source" in printed
 
@@ -80,7 +80,7 @@ def test_a_reports_id_is_mapped_back_to_one_device(offline, resource_id, unhealt
     claim = allocated("c", "d1", "d10")
     claim["metadata"]["uid"] = "uid"
     pod = running("p", claims=["c"], status=objects.health_status("c", resource_id, "Unhealthy"))
-    cluster = [*stocked(objects.device("d1"), objects.device("d10")), claim, pod]
+    cluster = [*with_devices(objects.device("d1"), objects.device("d10")), claim, pod]
     assert list(states(offline, cluster, "--health=Unhealthy")) == unhealthy
 
 
@@ -88,7 +88,7 @@ def test_conditions_count_only_when_the_policy_asks(offline):
     claim = allocated("c", "d0")
     conditions = [{"type": "Ready", "status": "False"}]
     claim["status"]["devices"] = [{"driver": DRIVER, "pool": "n1", "device": "d0", "conditions": conditions}]
-    cluster = [*stocked(objects.device("d0")), claim]
+    cluster = [*with_devices(objects.device("d0")), claim]
     assert states(offline, cluster) == {"d0": "Unknown"}
     assert states(offline, cluster, policy={"drivers": [{"name": DRIVER, "unhealthyConditions": conditions}]}) == {
         "d0": "Unhealthy"
@@ -108,7 +108,7 @@ def test_conditions_count_only_when_the_policy_asks(offline):
     ],
 )
 def test_taint_rules(offline, selector, effect, reason):
-    cluster = [*stocked(objects.device("d0")), allocated("c", "d0"), objects.pod("subject", claims=["c"])]
+    cluster = [*with_devices(objects.device("d0")), allocated("c", "d0"), objects.pod("subject", claims=["c"])]
     assert offline.explain(*cluster, taint_rule("r", selector, effect))["reason"] == reason
 
 
@@ -117,7 +117,11 @@ def test_taint_rules(offline, selector, effect, reason):
     [({"tolerations": [{"operator": "Exists"}]}, "DeviceUnhealthy"), ({"adminAccess": True}, None)],
 )
 def test_only_admin_access_bypasses_ill_health(offline, result, reason):
-    cluster = [*stocked(objects.device("d0")), allocated("c", "d0", **result), objects.pod("subject", claims=["c"])]
+    cluster = [
+        *with_devices(objects.device("d0")),
+        allocated("c", "d0", **result),
+        objects.pod("subject", claims=["c"]),
+    ]
     assert (
         offline.explain(*cluster, policy={"drivers": [{"name": DRIVER, "unhealthySelector": "true"}]})["reason"]
         == reason
@@ -128,4 +132,4 @@ def test_the_stored_form_of_a_quarantine_is_read_whole(offline):
     for parse in (claims.parse_claim, classes.parse_taint_rule):
         device, *rest = parse(PLACEHOLDER).quarantine.record
         assert (str(device), rest) == (f"{DRIVER}/n1/d0", ["pod", "reported by pod default/old", 1893456000, False])
-    assert states(offline, [*stocked(objects.device("d0")), PLACEHOLDER]) == {"d0": "Unhealthy"}
+    assert states(offline, [*with_devices(objects.device("d0")), PLACEHOLDER]) == {"d0": "Unhealthy"}

@@ -8,7 +8,7 @@ import yaml
 
 from extender.sandbox import objects
 from policy.config import settings
-from tests.support.making import DATA, sample
+from tests.support.builders import DATA, sample
 
 POLICY = (DATA / "policy.yaml").read_text()
 SAVED_AS = {

@@ -3,7 +3,7 @@
 import pytest
 
 from extender.sandbox import objects
-from tests.support.making import DRIVER, allocated, stocked, wanting, worth
+from tests.support.builders import DRIVER, allocated, cpu_device, subject_claiming, with_devices
 
 TAINT = {"key": "k", "effect": "NoSchedule"}
 
@@ -34,43 +34,61 @@ def first_of(*counts):
 NUMA_1 = objects.selectors(f'device.attributes["{DRIVER}"].numa == 1')
 CHIP = [{"name": "chip", "counters": {"lanes": {"value": "4"}}}]
 PICKS = {
-    "first-free": ([*stocked(*numa(0, 0, 0)), allocated("x", "d0"), *wanting(request(2))], "d1 d2"),
-    "selector": ([*stocked(*numa(0, 1)), *wanting(request(selectors=NUMA_1))], "d1"),
-    "backtracks": ([*stocked(*numa(1, 0)), *wanting(request(), request(name="s", selectors=NUMA_1))], "d1 d0"),
-    "all": ([*stocked(*numa(1, 0, 1)), *wanting(request(allocationMode="All", selectors=NUMA_1))], "d0 d2"),
+    "first-free": ([*with_devices(*numa(0, 0, 0)), allocated("x", "d0"), *subject_claiming(request(2))], "d1 d2"),
+    "selector": ([*with_devices(*numa(0, 1)), *subject_claiming(request(selectors=NUMA_1))], "d1"),
+    "backtracks": (
+        [*with_devices(*numa(1, 0)), *subject_claiming(request(), request(name="s", selectors=NUMA_1))],
+        "d1 d0",
+    ),
+    "all": (
+        [*with_devices(*numa(1, 0, 1)), *subject_claiming(request(allocationMode="All", selectors=NUMA_1))],
+        "d0 d2",
+    ),
     "all-but-one-is-taken": (
-        [*stocked(*numa(1, 1)), allocated("x", "d1"), *wanting(request(allocationMode="All"))],
+        [*with_devices(*numa(1, 1)), allocated("x", "d1"), *subject_claiming(request(allocationMode="All"))],
         None,
     ),
     "all-passes-over-a-full-shared-device": (
         [
-            *stocked(shared("d0", 4), shared("d1", 4)),
+            *with_devices(shared("d0", 4), shared("d1", 4)),
             allocated("x", "d0", consumedCapacity={"size": "3"}),
-            *wanting(request(allocationMode="All")),
+            *subject_claiming(request(allocationMode="All")),
         ],
         "d1",
     ),
-    "all-of-none": ([*stocked(*numa(0)), *wanting(request(allocationMode="All", selectors=NUMA_1))], None),
-    "a-later-request-forces-the-next-option": ([*stocked(*numa(0, 0)), *wanting(first_of(2, 1), request())], "d0 d1"),
+    "all-of-none": (
+        [*with_devices(*numa(0)), *subject_claiming(request(allocationMode="All", selectors=NUMA_1))],
+        None,
+    ),
+    "a-later-request-forces-the-next-option": (
+        [*with_devices(*numa(0, 0)), *subject_claiming(first_of(2, 1), request())],
+        "d0 d1",
+    ),
     "match": (
-        [*stocked(*numa(0, 1, 1)), *wanting(request(2), constraints=[{"matchAttribute": f"{DRIVER}/numa"}])],
+        [
+            *with_devices(*numa(0, 1, 1)),
+            *subject_claiming(request(2), constraints=[{"matchAttribute": f"{DRIVER}/numa"}]),
+        ],
         "d1 d2",
     ),
     "distinct": (
-        [*stocked(*numa(0, 0, 1, 0, 2)), *wanting(request(3), constraints=[{"distinctAttribute": f"{DRIVER}/numa"}])],
+        [
+            *with_devices(*numa(0, 0, 1, 0, 2)),
+            *subject_claiming(request(3), constraints=[{"distinctAttribute": f"{DRIVER}/numa"}]),
+        ],
         "d0 d2 d4",
     ),
     "counters": (
         [
-            *stocked(lanes("half", 2), lanes("whole", 4), lanes("other", 2), sharedCounters=CHIP),
+            *with_devices(lanes("half", 2), lanes("whole", 4), lanes("other", 2), sharedCounters=CHIP),
             allocated("x", "half"),
-            *wanting(request()),
+            *subject_claiming(request()),
         ],
         "other",
     ),
     "admin-access-pays-the-counters-again": (
         [
-            *stocked(lanes("big", 3), lanes("small", 1), sharedCounters=CHIP),
+            *with_devices(lanes("big", 3), lanes("small", 1), sharedCounters=CHIP),
             objects.claim("work", request()),
             objects.claim("watch", request(adminAccess=True)),
             objects.pod("subject", claims=["work", "watch"]),
@@ -79,44 +97,56 @@ PICKS = {
     ),
     "a-shared-device-pays-the-counters-once": (
         [
-            *stocked(lanes("d0", 3) | {"allowMultipleAllocations": True}, lanes("d1", 2), sharedCounters=CHIP),
-            *wanting(request(), request(name="s"), request(name="t")),
+            *with_devices(lanes("d0", 3) | {"allowMultipleAllocations": True}, lanes("d1", 2), sharedCounters=CHIP),
+            *subject_claiming(request(), request(name="s"), request(name="t")),
         ],
         "d0 d0 d0",
     ),
-    "taint": ([*stocked(objects.device("d0", taints=[TAINT]), objects.device("d1")), *wanting(request())], "d1"),
+    "taint": (
+        [*with_devices(objects.device("d0", taints=[TAINT]), objects.device("d1")), *subject_claiming(request())],
+        "d1",
+    ),
     "toleration": (
-        [*stocked(objects.device("d0", taints=[TAINT])), *wanting(request(tolerations=[{"operator": "Exists"}]))],
+        [
+            *with_devices(objects.device("d0", taints=[TAINT])),
+            *subject_claiming(request(tolerations=[{"operator": "Exists"}])),
+        ],
         "d0",
     ),
-    "admin-access": ([*stocked(*numa(0)), allocated("x", "d0"), *wanting(request(adminAccess=True))], "d0"),
+    "admin-access": (
+        [*with_devices(*numa(0)), allocated("x", "d0"), *subject_claiming(request(adminAccess=True))],
+        "d0",
+    ),
     "admin-access-takes-nothing": (
-        [*stocked(*numa(0)), allocated("x", "d0", adminAccess=True), *wanting(request())],
+        [*with_devices(*numa(0)), allocated("x", "d0", adminAccess=True), *subject_claiming(request())],
         "d0",
     ),
-    "incomplete-pool": ([*stocked(*numa(0), pool={"name": "n1", "resourceSliceCount": 2}), *wanting(request())], None),
+    "incomplete-pool": (
+        [*with_devices(*numa(0), pool={"name": "n1", "resourceSliceCount": 2}), *subject_claiming(request())],
+        None,
+    ),
     "a-full-first-device-blocks-nothing": (
         [
-            *stocked(shared("d0", 4), shared("d1", 4)),
+            *with_devices(shared("d0", 4), shared("d1", 4)),
             allocated("x", "d0", consumedCapacity={"size": "3"}),
-            *wanting(request(capacity={"requests": {"size": 2}})),
+            *subject_claiming(request(capacity={"requests": {"size": 2}})),
         ],
         "d1",
     ),
-    "all-nodes": ([*stocked(*numa(0), nodeName=None, allNodes=True), *wanting(request())], "d0"),
+    "all-nodes": ([*with_devices(*numa(0), nodeName=None, allNodes=True), *subject_claiming(request())], "d0"),
     "per-device-nodes": (
         [
-            *stocked(
+            *with_devices(
                 objects.device("d0", nodeName="n2"),
                 objects.device("d1", nodeName="n1"),
                 nodeName=None,
                 perDeviceNodeSelection=True,
             ),
-            *wanting(request()),
+            *subject_claiming(request()),
         ],
         "d1",
     ),
-    "at-most-32": ([*stocked(*numa(*[0] * 40)), *wanting(request(33))], None),
+    "at-most-32": ([*with_devices(*numa(*[0] * 40)), *subject_claiming(request(33))], None),
 }
 
 
@@ -143,18 +173,26 @@ def test_the_pick(offline, cluster, picked):
 )
 def test_consumable_capacity(offline, policy, wanted, charged):
     asked = request(capacity={"requests": {"size": wanted}}) if wanted else request()
-    assert offline.explain(*stocked(shared("d0", 8, **policy)), *wanting(asked))["requests"].get("cpu") == charged
+    assert (
+        offline.explain(*with_devices(shared("d0", 8, **policy)), *subject_claiming(asked))["requests"].get("cpu")
+        == charged
+    )
 
 
 def test_the_pick_decides_even_if_another_device_would_fit(offline):
-    verdict = offline.explain(*stocked(worth("large", 12), worth("small", 1), cpu=8), *wanting(request(), cpu=2))
+    verdict = offline.explain(
+        *with_devices(cpu_device("large", 12), cpu_device("small", 1), cpu=8), *subject_claiming(request(), cpu=2)
+    )
     assert verdict["message"] == "Insufficient cpu: needs 14 (2 requested + 12 claimed), 8 free"
 
 
 def test_an_uncertain_pick_passes_if_any_possible_one_fits(offline):
     asked = request(selectors=objects.selectors("sets.contains([1], [1])"))
     verdicts = [
-        offline.explain(*stocked(worth("large", 12), worth("small", 4), cpu=cpu), *wanting(asked)) for cpu in (8, 2)
+        offline.explain(
+            *with_devices(cpu_device("large", 12), cpu_device("small", 4), cpu=cpu), *subject_claiming(asked)
+        )
+        for cpu in (8, 2)
     ]
     assert [(v["fits"], v["uncertain"]) for v in verdicts] == [
         (fits, "a selector cannot be evaluated") for fits in (True, False)
@@ -162,6 +200,6 @@ def test_an_uncertain_pick_passes_if_any_possible_one_fits(offline):
 
 
 def test_past_the_bound_the_node_passes(offline):
-    pigeons = wanting(request(16), request(1, "s", selectors=NUMA_1))
-    verdict = offline.explain(*stocked(*numa(*[0] * 100)), *pigeons)
+    pigeons = subject_claiming(request(16), request(1, "s", selectors=NUMA_1))
+    verdict = offline.explain(*with_devices(*numa(*[0] * 100)), *pigeons)
     assert (verdict["fits"], verdict["uncertain"]) == (True, "the search passed its bound")

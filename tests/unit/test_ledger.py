@@ -12,8 +12,8 @@ from extender.sandbox import objects
 from policy.config import settings
 from policy.model import claim_statuses, kinds
 from policy.placement import scoring
-from tests.support.making import DRIVER, allocated, running, worth
-from tests.support.stage import quota, taint_rule
+from tests.support.builders import DRIVER, allocated, cpu_device, running
+from tests.support.cluster import quota, taint_rule
 
 NODES, NAMES, DEVICES = ["n1", "n2"], ["a", "b", "c", "d"], ["d0", "d1", "d2"]
 POLICIES = [
@@ -27,7 +27,7 @@ POLICIES = [
                 {
                     "name": DRIVER,
                     "accounting": "mirrored",
-                    "nodeAllocatableResources": worth("", 2)["nodeAllocatableResources"],
+                    "nodeAllocatableResources": cpu_device("", 2)["nodeAllocatableResources"],
                     "unhealthyConditions": [{"type": "Ready", "status": "False"}],
                 }
             ],
@@ -39,7 +39,7 @@ POLICIES = [
 def some_slice(chance):
     node = chance.choice(NODES)
     listed = [
-        worth(name, chance.randint(1, 3)) if chance.random() < 0.7 else objects.device(name)
+        cpu_device(name, chance.randint(1, 3)) if chance.random() < 0.7 else objects.device(name)
         for name in chance.sample(DEVICES, chance.randint(1, 3))
     ]
     pool = {"name": node, "generation": chance.randint(1, 2), "resourceSliceCount": 1}
@@ -85,15 +85,15 @@ PROBE_CLAIM = kinds.CLAIM.parse(objects.claim("probe", objects.request(DRIVER)))
 
 def summary(desk):
     cluster = desk.cluster
-    rooms = [room for _, room in sorted(cluster.ledger.rooms.items())]
-    verdicts = desk.judge(PROBE, [PROBE_CLAIM]).verdicts(rooms)
+    node_infos = [node_info for _, node_info in sorted(cluster.ledger.node_infos.items())]
+    verdicts = desk.evaluator(PROBE, [PROBE_CLAIM]).verdicts(node_infos)
     return {
-        "nodes": [nodes.describe(room) for room in rooms],
-        "free": [room.free for room in rooms],
+        "nodes": [nodes.describe(node_info) for node_info in node_infos],
+        "free": [node_info.free for node_info in node_infos],
         "devices": devices.describe_all(cluster),
-        "quota": [line._replace(paid=set(line.paid)) for line in cluster.quotas.allowances(PROBE)],
-        "verdicts": [(verdict.summary, verdict.bill.total) for verdict in verdicts],
-        "scores": scoring.scores(rooms, verdicts, cluster.policy.scoring),
+        "quota": [line._replace(paid=set(line.paid)) for line in cluster.quotas.quota_lines(PROBE)],
+        "verdicts": [(verdict.summary, verdict.cost.total) for verdict in verdicts],
+        "scores": scoring.scores(node_infos, verdicts, cluster.policy.scoring),
         "priorities": cluster.ledger.priorities,
         "unbound": cluster.unbound,
     }
@@ -105,22 +105,22 @@ def test_any_order_of_events_gives_the_ledger_of_a_rebuild(seed):
     desk = Desk(Cluster(POLICIES[seed % 2]), clock=lambda: 0)
     for step in range(120):
         raw = chance.choice(MAKERS)(chance)
-        kind = kinds.BY_NAME[raw["kind"]]
-        key = kind.key(raw["metadata"])
+        layout = kinds.BY_NAME[raw["kind"]]
+        key = layout.key(raw["metadata"])
         if chance.random() < 0.2:
-            current.pop((kind, key), None)
-            desk.cluster.stores[kind.name].drop(key)
+            current.pop((layout, key), None)
+            desk.cluster.stores[layout.name].drop(key)
         else:
-            current[kind, key] = raw
-            desk.cluster.stores[kind.name].put(key, kind.parse(raw))
+            current[layout, key] = raw
+            desk.cluster.stores[layout.name].put(key, layout.parse(raw))
         if chance.random() < 0.02:
             list(desk.cluster.adopt(chance.choice(POLICIES)))
         if step % 3 == 0:
             rebuilt = Cluster(desk.cluster.policy)
-            for (kind, key), raw in chance.sample(list(current.items()), len(current)):
-                rebuilt.stores[kind.name].put(key, kind.parse(raw))
+            for (layout, key), raw in chance.sample(list(current.items()), len(current)):
+                rebuilt.stores[layout.name].put(key, layout.parse(raw))
             assert summary(desk) == summary(Desk(rebuilt, clock=lambda: 0)), step
 
-    for kind, key in chance.sample(list(current), len(current)):
-        desk.cluster.stores[kind.name].drop(key)
-    assert (desk.cluster.ledger.holdings, desk.cluster.inventory.pools, desk.cluster.users) == ({}, {}, {})
+    for layout, key in chance.sample(list(current), len(current)):
+        desk.cluster.stores[layout.name].drop(key)
+    assert (desk.cluster.ledger.pod_infos, desk.cluster.inventory.pools, desk.cluster.users) == ({}, {}, {})

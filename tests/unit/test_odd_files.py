@@ -6,9 +6,9 @@ import random
 import pytest
 import yaml
 
-from tests.support.making import DATA, sample
-from tests.support.spoiling import spoil
-from tests.support.stage import budget, quota
+from tests.support.builders import DATA, sample
+from tests.support.cluster import budget, quota
+from tests.support.mutations import mutate
 
 SAMPLES = {"dra-cpu-grouped": "solver", "dra-memory": "router", "example-gpu": "render", "nvidia-gpu": "trainer"}
 CASES = json.loads((DATA / "accounting.json").read_text())
@@ -31,7 +31,7 @@ def test_odd_manifests(offline, seed):
         codes.add(
             check(
                 offline.run(
-                    *command, "-o", form, objects=spoil(cluster + LIMITS, chance), policy={"quota": {"enforce": True}}
+                    *command, "-o", form, objects=mutate(cluster + LIMITS, chance), policy={"quota": {"enforce": True}}
                 )
             )
         )
@@ -44,6 +44,6 @@ def test_odd_policies_and_damaged_bytes(offline):
     for _ in range(400):
         at = chance.randrange(len(text))
         damaged = text[:at] + bytes([chance.choice(b"!&*:{[|>%\"'\t\x00\xff")]) + text[at + chance.randrange(3) :]
-        content = chance.choice([damaged, json.dumps(spoil(yaml.safe_load(text), chance)).encode()])
+        content = chance.choice([damaged, json.dumps(mutate(yaml.safe_load(text), chance)).encode()])
         codes.add(check(offline.run("nodes", objects=sample("example-cpu"), policy=content)))
     assert codes == {0, 2}

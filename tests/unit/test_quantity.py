@@ -14,7 +14,7 @@ def test_random_spellings_agree_with_the_official_client_and_survive_respelling(
         spelling = number + chance.choice(["", "m", "u", "k", "M", "G", "Ki", "Mi", "Gi", "Ti", "e3", "E-2"])
         amount = quantity.parse(spelling)
         assert amount == parse_quantity(spelling) * quantity.NANO
-        assert [quantity.parse(quantity.spell(name, amount)) for name in ("cpu", "memory")] == [amount] * 2
+        assert [quantity.parse(quantity.format_amount(name, amount)) for name in ("cpu", "memory")] == [amount] * 2
 
 
 def test_less_than_a_nano_rounds_up():

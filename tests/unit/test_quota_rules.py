@@ -1,17 +1,17 @@
 import pytest
 
 from extender.sandbox import objects
-from tests.support.making import DRIVER, allocated, running, stocked, wanting, worth
-from tests.support.stage import quota
+from tests.support.builders import DRIVER, allocated, cpu_device, running, subject_claiming, with_devices
+from tests.support.cluster import quota
 
 POLICY = {"quota": {"enforce": True, "deviceClassMappings": [{"name": "example.com/d", "deviceClassNames": [DRIVER]}]}}
 CLUSTER = [
-    *stocked(worth("d0", 3), worth("d1", 3)),
+    *with_devices(cpu_device("d0", 3), cpu_device("d1", 3)),
     allocated("held", "d0"),
     running("holder", 1, claims=["held"], activeDeadlineSeconds=9),
     running("elsewhere", 2, namespace="team"),
     running("done", 2, status={"phase": "Succeeded"}),
-    *wanting(objects.request(DRIVER), cpu=1),
+    *subject_claiming(objects.request(DRIVER), cpu=1),
 ]
 LOW = {"matchExpressions": [{"scopeName": "PriorityClass", "operator": "In", "values": ["low"]}]}
 

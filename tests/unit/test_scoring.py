@@ -4,14 +4,18 @@ from extender.cache.desk import Desk
 from extender.cli.snapshot import Source
 from extender.sandbox import objects
 from policy.placement import scoring
-from tests.support.making import DRIVER, allocated, running, stocked, wanting, worth
+from tests.support.builders import DRIVER, allocated, cpu_device, running, subject_claiming, with_devices
 
 CLUSTER = [
-    *(obj for node in ("n1", "n2", "n3") for obj in stocked(worth("d0", 4), worth("d1", 4), cpu=10, node=node)),
+    *(
+        obj
+        for node in ("n1", "n2", "n3")
+        for obj in with_devices(cpu_device("d0", 4), cpu_device("d1", 4), cpu=10, node=node)
+    ),
     allocated("held", "d0", node="n2"),
     running("claimer", node="n2", claims=["held"]),
     running("plain", 9, node="n3"),
-    *wanting(objects.request(DRIVER), cpu=1),
+    *subject_claiming(objects.request(DRIVER), cpu=1),
 ]
 
 
@@ -27,5 +31,14 @@ CLUSTER = [
 def test_requests_and_claims_count_alike_the_incoming_pods_included(offline, settings, scores):
     policy = offline.write({"version": 1, "scoring": settings}, "policy")
     cluster = Source([offline.write(CLUSTER)], policy_file=policy).load().cluster
-    desk, pod, rooms = Desk(cluster), cluster.pods.items["default/subject"], list(cluster.ledger.rooms.values())
-    assert scoring.scores(rooms, desk.judge(pod, desk.claims_of(pod)).verdicts(rooms), cluster.policy.scoring) == scores
+    desk, pod, node_infos = (
+        Desk(cluster),
+        cluster.pods.items["default/subject"],
+        list(cluster.ledger.node_infos.values()),
+    )
+    assert (
+        scoring.scores(
+            node_infos, desk.evaluator(pod, desk.claims_of(pod)).verdicts(node_infos), cluster.policy.scoring
+        )
+        == scores
+    )

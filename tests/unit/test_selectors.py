@@ -2,7 +2,7 @@ import pytest
 
 from policy.devices import selectors
 from policy.model import slices
-from tests.support.making import DATA, sample
+from tests.support.builders import DATA, sample
 
 LINES = (DATA / "samples/cel.txt").read_text().splitlines()
 FILES = {

@@ -1,8 +1,8 @@
 import pytest
 
 from extender.sandbox import objects
-from tests.support.making import running
-from tests.support.stage import budget
+from tests.support.builders import running
+from tests.support.cluster import budget
 
 GUARDED = {"labels": {"app": "guarded"}}
 LEAVING = {"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}}

@@ -41,7 +41,7 @@ At the start of a slice they make that check pass. At its end they only keep the
 """
 
 
-class Puzzle:
+class AllocationCase:
     """One node, its slices, and pods to be placed one after another.
 
     A wary puzzle steers round every known bug of the allocator, so there no difference is excused.

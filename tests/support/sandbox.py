@@ -13,8 +13,8 @@ from extender.sandbox.client import path_of, until
 from extender.sandbox.plane import Sandbox
 from extender.verbs import configuration
 from tests.support import chart
+from tests.support.cluster import CPU, ClusterClient, shared_objects
 from tests.support.proxy import Proxy
-from tests.support.stage import CPU, Stage, foundations
 
 VERSION = os.environ.get("SANDBOX_KUBERNETES", binaries.DEFAULT_VERSION)
 MINOR = int(VERSION.split(".")[1])
@@ -38,17 +38,17 @@ def new_sandbox(profile):
     return Sandbox(VERSION, ",".join(f"{gate}=true" for gate in gates), [f"--runtime-config={apis}"] if apis else [])
 
 
-class World(Stage):
+class SandboxCluster(ClusterClient):
     def __init__(self, api, sandbox):
         super().__init__(api)
         self.sandbox = sandbox
         self.http = aiohttp.ClientSession()
         self.processes, self.extenders, self.proxies = [], [], []
 
-    async def found(self):
+    async def install_permissions(self):
         """Installs the shipped permissions."""
         account = {"kind": "ServiceAccount", "name": LEAST_PRIVILEGED, "namespace": HOME}
-        for obj in (*foundations(), *chart.installed()):
+        for obj in (*shared_objects(), *chart.installed()):
             if obj["kind"].endswith("RoleBinding") and obj["metadata"]["name"] == HOME:
                 obj["subjects"].append(account)
             await self.create(obj)

@@ -20,7 +20,7 @@ QUIET_SECONDS = 3
 """How long we watch for something that must not happen."""
 
 
-class Stage(Client):
+class ClusterClient(Client):
     """A `dra.cpu` device is one CPU, and claim pods request none, so usage can be checked by plain counting."""
 
     async def cpu_nodes(self, *names, cpus=16, devices=None):
@@ -193,7 +193,7 @@ def budget(name, labels, **spec):
     return {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": metadata, "spec": spec}
 
 
-def foundations():
+def shared_objects():
     """What every test cluster is given once."""
     priorities = [
         {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": name}, **more}

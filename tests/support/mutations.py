@@ -31,7 +31,7 @@ def _places(value):
         yield from _places(value[key])
 
 
-def spoil(document, chance):
+def mutate(document, chance):
     document = copy.deepcopy(document)
     for _ in range(chance.choice([1, 1, 2, 3])):
         if places := list(_places(document)):

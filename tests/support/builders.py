@@ -15,12 +15,12 @@ def sample(name):
     return [node, *yaml.safe_load_all((DATA / "samples" / f"{name}.yaml").read_text())]
 
 
-def worth(name, cpus, attributes=None, **more):
+def cpu_device(name, cpus, attributes=None, **more):
     mapped = {"cpu": {"mapping": {"deviceMultiplier": str(cpus)}}}
     return objects.device(name, attributes, nodeAllocatableResources=mapped, **more)
 
 
-def stocked(*devices, cpu=16, node="n1", driver=DRIVER, **spec):
+def with_devices(*devices, cpu=16, node="n1", driver=DRIVER, **spec):
     return [
         objects.node(node, cpu),
         objects.resource_slice(node, driver, devices, **spec),
@@ -40,6 +40,6 @@ def running(name, cpu=0, node="n1", status=None, metadata=None, **more):
     return pod | {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}], **(status or {})}}
 
 
-def wanting(*requests, cpu=0, **devices):
+def subject_claiming(*requests, cpu=0, **devices):
     """The pod `subject`, and its new claim."""
     return [objects.claim("c", *requests, **devices), objects.pod("subject", cpu, claims=["c"])]
