@@ -63,8 +63,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The policy file is bad. The last good one applies until the next restart, which will fail.
+      - alert: DraExtenderNodesClosed
+        expr: max(dra_extender_closed_nodes) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Some nodes take no pod, because an object on them cannot be read.
       - alert: DraExtenderObjectsSkipped
         expr: sum by (kind) (increase(dra_extender_skipped_objects_total[15m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: A {{ $labels.kind }} could not be read, so the ledger may be wrong.
+          summary: A {{ $labels.kind }} could not be read.

@@ -58,6 +58,7 @@ data:
       leaderElect: true
       resourceNamespace: "dra-extender"
       resourceName: dra-extender
+    podMaxBackoffSeconds: 5
     profiles:
       - schedulerName: "dra-extender"
     extenders:
@@ -194,7 +195,7 @@ spec:
         app.kubernetes.io/name: dra-extender
       annotations:
         # The scheduler reads its configuration only at start. The extender reloads its policy.
-        checksum/scheduler: 730149a70bcdc9751590313a5448fa9a0f51699996dfbe359e4bae261f395964
+        checksum/scheduler: 9c164678e15904c4dbd4cc6880ea0ec2657712a8a2b5c209bb4cab313c5c2fd7
         prometheus.io/port: "8889"
         prometheus.io/scrape: "true"
     spec:
@@ -225,6 +226,7 @@ spec:
           command:
             - kube-scheduler
             - --config=/etc/dra-extender/scheduler.yaml
+            - --feature-gates=SchedulerPopFromBackoffQ=false  # Or it retries waiting pods without pause.
           livenessProbe:
             httpGet: {path: /livez, port: 10259, scheme: HTTPS}
             initialDelaySeconds: 10

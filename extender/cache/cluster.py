@@ -1,19 +1,24 @@
 """The objects that we watch, and the wiring that keeps everything derived from them current."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import structlog
 
 from extender.cache.health_tracker import HealthTracker
 from extender.cache.inventory import Inventory
 from extender.cache.ledger import Ledger
 from extender.cache.quotas import Quotas
-from extender.cache.store import Store, WorkQueue, link
+from extender.cache.store import Store, Subscribers, link
+from extender.cache.unreadable import ClosedNodes
+from extender.cache.work_queue import WorkQueue
 from policy.accounting import charges, footprint, quota
 from policy.config.settings import Policy
 from policy.devices.pools import Pool
-from policy.model import kinds
+from policy.model import features, kinds
 from policy.model.claim_statuses import ClaimStatus
 from policy.model.claims import Claim, ClaimKey
 from policy.model.classes import DeviceClass, TaintRule
@@ -26,6 +31,8 @@ from policy.placement import demand
 from policy.placement.node_info import PodInfo
 
 EVERY_NAMESPACE = ""
+
+log = structlog.get_logger()
 
 
 @dataclass(slots=True)
@@ -44,7 +51,7 @@ class Cluster:
     show both that it is bound and the allocations that bind read, and at its derived cost from then on.
     """
 
-    def __init__(self, policy: Policy, namespaces: Collection[str] = (), minor: int = footprint.LATEST_MINOR) -> None:
+    def __init__(self, policy: Policy, namespaces: Collection[str] = (), minor: int = features.LATEST_MINOR) -> None:
         self.policy, self.minor = policy, minor
         self.pods: Store[str, Pod] = Store(self._pod_changed)
         self.claims: Store[ClaimKey, Claim] = Store(self._claim_changed)
@@ -52,7 +59,7 @@ class Cluster:
         self.templates: Store[ClaimKey, Template] = Store()
         self.budgets: Store[ClaimKey, Budget] = Store(self._budget_changed)
         self.taint_rules: Store[str, TaintRule] = Store(self._rule_changed)
-        self.claims.advanced = self._claims_advanced
+        self.claims.advanced.add(self._claims_advanced)
 
         wakeup = asyncio.Event()
         self.dirty_nodes: WorkQueue[str] = WorkQueue(wakeup)
@@ -78,10 +85,17 @@ class Cluster:
         self.extended: dict[str, str] = {}
         self.generation = 0
         """Changes when quotes made earlier no longer hold."""
-        self.pending_changed: Callable[[str, Pod | None], None] = lambda uid, pod: None
+        self.pending_changed: Subscribers[[str, Pod | None]] = Subscribers()
         """Hears when an unbound pod or one of its claims changes, and with None when it is one no more."""
-        self.pod_bound: Callable[[Pod, bool], None] = lambda pod, ours: None
+        self.pod_bound: Subscribers[[Pod, bool]] = Subscribers()
+        """Hears of each pod that gets a node, and whether we bound it."""
         self._awaiting_claims: set[str] = set()
+
+        self._closed = ClosedNodes(self.ledger, self.inventory)
+        self._unreadable_claims: dict[ClaimKey, str] = {}
+        for kind in (kinds.NODE, kinds.SLICE, kinds.CLAIM, kinds.POD):
+            self.stores[kind.name].readability_changed.add(partial(self._closed.readability_changed, kind))
+        self.claims.readability_changed.add(self._claim_readability_changed)
 
     @property
     def stores(self) -> Mapping[str, Store[Any, Any]]:
@@ -134,10 +148,23 @@ class Cluster:
             elif pod and (pod.node or pod.finished):
                 del self.assumed_pods[uid]
                 assumed_pod = None
-        if assumed_pod:
-            self.ledger.set_pod(uid, assumed_pod.pod_info)
+        running = pod if pod and pod.node and not pod.finished else None
+        try:
+            if assumed_pod:
+                self.ledger.set_pod(uid, assumed_pod.pod_info)
+            else:
+                self.ledger.set_pod(uid, self._pod_info(running) if running else None)
+            problem = running and self._unreadable_claims and self._claim_problem(running)
+        except Exception as error:  # One pod must not keep an event from reaching the others.
+            log.exception("could not count a pod", uid=uid)
+            problem = f"Pod {pod} cannot be counted: {type(error).__name__} in dra-extender: see its log"
+        if running and problem:
+            self._closed.close(uid, [running.node], problem)
         else:
-            self.ledger.set_pod(uid, self._pod_info(pod) if pod and pod.node and not pod.finished else None)
+            self._closed.reopen(uid)
+
+    def _claim_problem(self, pod: Pod) -> str:
+        return next(filter(None, map(self._unreadable_claims.get, pod.claim_keys())), "")
 
     def _pod_info(self, pod: Pod) -> PodInfo:
         requested = footprint.total(pod.resources, (), pod.status_resources, (), self.minor)
@@ -191,6 +218,15 @@ class Cluster:
                 self.health.pod_changed(uid, pod)
             if uid in self.unbound:
                 self.pending_changed(uid, pod)
+
+    def _claim_readability_changed(self, key: ClaimKey, raw: object, cause: str) -> None:
+        """The claim's allocation need not name a node, but the pods that use it do."""
+        if cause:
+            self._unreadable_claims[key] = f"ResourceClaim {'/'.join(key)} cannot be read: {cause}"
+        else:
+            del self._unreadable_claims[key]
+        for uid in self.users.get(key, ()):
+            self._recount(uid)
 
     def _claims_advanced(self) -> None:
         awaiting, self._awaiting_claims = self._awaiting_claims, set()

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping
 
 from extender.cache.inventory import Inventory
-from extender.cache.store import WorkQueue, link
+from extender.cache.store import link
+from extender.cache.work_queue import WorkQueue
 from policy.devices import health, quarantine
 from policy.devices.health import Finding
 from policy.devices.pools import Pool

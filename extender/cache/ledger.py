@@ -1,7 +1,7 @@
 """The ledger: each node's room, kept up to date one pod at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import count
 from weakref import WeakValueDictionary
 
@@ -88,6 +88,7 @@ class Ledger:
         elif old:
             del self._listed[old.name]
             self._forget_if_empty(old.name)
+            self._node_freed(old.name)  # A pod may hold room on it.
 
     def devices_changed(self, nodes: Iterable[str]) -> None:
         """The devices that these nodes reach, or their health, have changed."""
@@ -101,11 +102,23 @@ class Ledger:
             node_info.generation = next(self._generations)
             self._node_freed(node_info.node.name)
 
+    def set_closed(self, node: str, subject: Hashable, message: str) -> None:
+        """An empty message takes back what `subject` said."""
+        node_info = self._node_info(node)
+        self._dirty.add(node_info)
+        if message:
+            node_info.closed[subject] = message
+        else:
+            node_info.closed.pop(subject, None)
+            self._forget_if_empty(node)
+            self._node_freed(node)
+
     def preview(self, node: Node) -> NodeInfo:
         """The room of a node that the scheduler has shown us before the watch did."""
         node_info = self._blank(node)
         self._attach_devices(node_info)
         known = self._node_infos.get(node.name)
+        node_info.closed = known.closed if known else {}
         return node_info.copy(plus=known.holders.values() if known else ())
 
     def _reached(self, nodes: Iterable[str]) -> Sequence[NodeInfo]:
@@ -130,7 +143,7 @@ class Ledger:
         return NodeInfo(node, self._policy.reserve, self._policy.scoring)
 
     def _forget_if_empty(self, name: str) -> None:
-        if name not in self._listed and not self._node_infos[name].holders:
+        if name not in self._listed and not (self._node_infos[name].holders or self._node_infos[name].closed):
             self._dirty.discard(self._node_infos.pop(name))
 
 

@@ -1,69 +1,72 @@
-"""The two containers that the cache is built from."""
+"""The objects of one kind, and those who hear when they change."""
 
-import asyncio
 from collections.abc import Callable, Collection, Hashable
-from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class Subscribers(Generic[P]):
+    """The functions to call when something happens, in the order in which they subscribed."""
+
+    def __init__(self, *subscribers: Callable[P, None]) -> None:
+        self._subscribers = list(subscribers)
+
+    def add(self, subscriber: Callable[P, None]) -> None:
+        self._subscribers.append(subscriber)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        for subscriber in self._subscribers:
+            subscriber(*args, **kwargs)
 
 
 class Store(Generic[K, T]):
-    """The objects of one kind. `changed(old, new)` runs after each real change, before `put` returns."""
+    """The objects of one kind. `changed(old, new)` runs after each real change, before `put` returns.
 
-    def __init__(self, changed: Callable[[T | None, T | None], None] = lambda old, new: None) -> None:
+    An object that could not be parsed, or that made a subscriber raise, is marked unreadable until a `put`
+    succeeds or it is dropped. Its last good version stays meanwhile.
+    """
+
+    def __init__(self, changed: Callable[[T | None, T | None], None] | None = None) -> None:
         self.items: dict[K, T] = {}
         self.version = 0
         """Every change up to this resourceVersion has been applied."""
-        self.advanced: Callable[[], None] = lambda: None
-        self._changed = changed
+        self.changed: Subscribers[[T | None, T | None]] = Subscribers(changed) if changed else Subscribers()
+        self.advanced: Subscribers[[]] = Subscribers()
+        self.readability_changed: Subscribers[[K, object, str]] = Subscribers()
+        """Hears the key, the raw object and the cause. The cause is empty once the object is readable, or gone."""
+        self._unreadable: set[K] = set()
 
     def put(self, key: K, new: T) -> None:
         old = self.items.get(key)
-        if old != new:
+        if old != new or key in self._unreadable:
             self.items[key] = new
-            self._changed(old, new)
+            self.changed(old, new)
+            if self._unreadable:
+                self._mark_readable(key)
 
     def drop(self, key: K) -> None:
+        self._mark_readable(key)
         if key in self.items:
-            self._changed(self.items.pop(key), None)
+            self.changed(self.items.pop(key), None)
+
+    def mark_unreadable(self, key: K, raw: object, cause: str) -> None:
+        self._unreadable.add(key)
+        self.readability_changed(key, raw, cause)
 
     def known(self) -> Collection[K]:
-        return self.items.keys()
+        return self.items.keys() | self._unreadable if self._unreadable else self.items.keys()
 
     def advance(self, version: int) -> None:
         self.version = version
         self.advanced()
 
-
-class WorkQueue(Generic[K]):
-    """Keys that a controller has yet to look at."""
-
-    def __init__(self, wakeup: asyncio.Event | None = None) -> None:
-        self.wakeup = wakeup or asyncio.Event()
-        self._keys: set[K] = set()
-
-    def add(self, key: K) -> None:
-        self._keys.add(key)
-        self.wakeup.set()
-
-    def discard(self, key: K) -> None:
-        self._keys.discard(key)
-
-    def __contains__(self, key: K) -> bool:
-        return key in self._keys
-
-    async def wait(self, seconds: float | None = None) -> None:
-        """Until there is something to take, or for this long."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.wakeup.wait()
-
-    def take(self) -> set[K]:
-        keys, self._keys = self._keys, set()
-        self.wakeup.clear()
-        return keys
+    def _mark_readable(self, key: K) -> None:
+        if key in self._unreadable:
+            self._unreadable.remove(key)
+            self.readability_changed(key, None, "")
 
 
 def link(index: dict[K, set[T]], key: K, value: T, present: bool) -> None:

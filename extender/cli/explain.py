@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from extender.cache.cluster import Cluster
-from extender.cache.desk import Desk
 from extender.cli import options, output
 from extender.cli.snapshot import Source
+from extender.queue.pending import PendingPods
 from policy.accounting.quota import QuotaLine
 from policy.devices import forecast
 from policy.model import claim_statuses, kinds, quantity
@@ -59,13 +59,14 @@ def find_pod(cluster: Cluster, name: str, namespace: str) -> Pod:
 
 
 def explain(cluster: Cluster, pod: Pod, only: tuple[str, ...] = ()) -> Json:
-    desk = Desk(cluster)
-    desk.resume()
+    pending = PendingPods(cluster)
+    pending.resume()
+    evaluators = pending.evaluators
     pod, claims = _with_claims(cluster, pod)
-    node_infos = desk.with_nominated_pods(
+    node_infos = evaluators.with_nominated_pods(
         pod, [cluster.ledger.node_infos[name] for name in sorted(set(only or cluster.ledger.node_infos))]
     )
-    planner = desk.planner(pod, claims)
+    planner = evaluators.planner(pod, claims)
     verdicts = planner.evaluator.verdicts(node_infos)
     nodes, plans = [], []
     for node_info, verdict in zip(node_infos, verdicts, strict=True):

@@ -31,7 +31,7 @@ def command(form: str, **source: Any) -> None:
             node["name"],
             name,
             *(amounts[part] for part in _PARTS),
-            "OVERCOMMITTED" if amounts["overcommitted"] else "",
+            "OVERCOMMITTED" if amounts["overcommitted"] else "CLOSED" if node["closed"] else "",
         )
         for node in nodes
         for name, amounts in node["resources"].items()
@@ -39,6 +39,9 @@ def command(form: str, **source: Any) -> None:
     output.print_table(("NODE", "RESOURCE", *(part.upper() for part in _PARTS), ""), rows)
     output.say()
     output.say(f"{sum(node['overcommitted'] for node in nodes)} of {len(nodes)} nodes are overcommitted.")
+    for node in nodes:
+        for message in node["closed"]:
+            output.say(f"Node {node['name']} is closed: {message}")
     if unmapped:
         output.say(f"Not counted, as nothing says what their devices are worth: {', '.join(unmapped)}")
     return None
@@ -63,6 +66,7 @@ def describe(node_info: NodeInfo) -> Json:
     return {
         "name": node_info.node.name,
         "overcommitted": bool(over),
+        "closed": sorted(set(node_info.closed.values())),
         "pods": len(node_info.holders),
         "resources": resources,
     }

@@ -4,6 +4,7 @@ import click
 import yaml
 
 from extender.verbs import configuration
+from policy.queue import backoff
 
 
 @click.command("scheduler-config")
@@ -32,4 +33,5 @@ def command(
     files = {f"{option.removeprefix('tls_')}File": path for option, path in tls.items() if path}
     extender = configuration.extender(url.rstrip("/"), weight, files)
     document = configuration.scheduler(scheduler_name, [extender], kubeconfig, leader_elect)
+    click.echo(f"# Run kube-scheduler with --feature-gates={backoff.FEATURE_GATES}, so that waiting pods rest.")
     click.echo(yaml.safe_dump(document, sort_keys=False), nl=False)

@@ -14,15 +14,13 @@ from typing import Any, NamedTuple
 import structlog
 from aiohttp import web
 
+from extender.cache import selector_worker
 from extender.cache.cluster import Cluster
-from extender.cache.desk import Desk
 from extender.cli import files, output
 from extender.controllers import backfill, leadership, quarantine, reloading
 from extender.controllers.gauges import GaugeCollector
-from extender.controllers.nominating import Nominator
-from extender.controllers.preemption import Preemptor
+from extender.controllers.pending import PendingPodController
 from extender.controllers.quarantine import Quarantiner
-from extender.controllers.waking import Waker
 from extender.kube import api as calls
 from extender.kube import discovery, permissions
 from extender.kube.api import Api
@@ -30,6 +28,7 @@ from extender.kube.discovery import Discovery
 from extender.kube.informer import Informer
 from extender.kube.lease import LEASE, LeaseFollower
 from extender.kube.readiness import Readiness
+from extender.queue.pending import PendingPods
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics
 from extender.verbs import app
@@ -37,7 +36,6 @@ from extender.verbs.bind import Binder
 from extender.verbs.context import Context
 from extender.verbs.tls import RotatingContext
 from policy.config.settings import Policy
-from policy.devices import selectors
 from policy.model import kinds
 
 WATCHED = [kind for kind in kinds.BY_NAME.values() if kind is not kinds.TEMPLATE]
@@ -66,7 +64,7 @@ class Settings(NamedTuple):
 
 async def run(settings: Settings, policy: Policy, started: float) -> None:
     """Until SIGTERM or SIGINT, and then until the binds in flight have finished."""
-    selectors.environment()
+    selector_worker.shared().start()
     freeze_survivors_of_slow_collections()
     async with calls.connect(settings.kubeconfig) as api, AsyncExitStack() as stack:
         service = Service(api, settings, policy)
@@ -78,6 +76,7 @@ async def run(settings: Settings, policy: Policy, started: float) -> None:
             stack, app.verbs_app(service.context, service.binder, settings.observe), settings.listen, tls
         )
         await service.check()
+        await asyncio.to_thread(selector_worker.shared().wait_until_started)
 
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -102,19 +101,20 @@ class Service:
         self.api, self.settings = api, settings
         self.namespace = settings.namespace or api.namespace
         self.cluster = Cluster(policy, [self.namespace])
-        self.desk = Desk(self.cluster)
+        self.pending = PendingPods(self.cluster)
         self.discovery = Discovery(api)
         self.readiness = Readiness(
             lease_follower=LeaseFollower(settings.lease[1], settings.identity) if settings.lease else None
         )
         self.metrics, events = Metrics(), Events(api.post)
         self.quarantiner = Quarantiner(api, self.cluster, self.readiness, events, self.namespace, self.discovery)
-        self.context = Context(api, self.desk, self.readiness, self.metrics, events, self.quarantiner.withhold)
+        self.context = Context(api, self.pending, self.readiness, self.metrics, events, self.quarantiner.withhold)
         self.binder = Binder(self.context)
         self.gauge_collector = GaugeCollector(
-            self.desk, self.readiness, self.metrics, self.binder.statuses, settings.observe
+            self.pending, self.readiness, self.metrics, self.binder.statuses, settings.observe
         )
-        self.cluster.pod_bound = self.gauge_collector.note_binding
+        self.cluster.pod_bound.add(self.gauge_collector.note_binding)
+        self.pending.nomination_failed.add(self.metrics.failed_wakeups.inc)
 
     async def check(self) -> None:
         """Fails, naming the cause, if we could not do our job on this cluster."""
@@ -143,7 +143,7 @@ class Service:
             leadership.watch_pods(readiness, started),
             leadership.lead(readiness, started, self._take_over),
             api.keep_fresh(),
-            self.discovery.follow(lambda server: setattr(self.cluster, "minor", server.minor)),
+            reloading.follow_version(self.discovery, self.cluster, readiness),
             self.binder.sweep(),
         ]
         if settings.policy_file:
@@ -155,10 +155,8 @@ class Service:
             jobs.append(reloading.follow_certificates(settings.certificates.files, settings.certificates.reload))
         if not settings.observe:
             events = self.context.events
-            nominator = Nominator(api, self.desk, self.metrics)
-            preemptor = Preemptor(api, self.desk, readiness, nominator, events, self.metrics)
-            waker = Waker(api, self.desk, readiness, nominator, preemptor)
-            jobs += [events.run(), waker.run(), self.quarantiner.run(), backfill.run(api, self.cluster, readiness)]
+            waiting = PendingPodController(api, self.pending, readiness, events, self.metrics).loop()
+            jobs += [events.run(), waiting.run(), self.quarantiner.run(), backfill.run(api, self.cluster, readiness)]
         return jobs
 
     def _informers(self) -> list[Informer]:
@@ -183,7 +181,7 @@ class Service:
     def _take_over(self) -> None:
         self.cluster.ledger.recompute()  # Or the first filter would, for every node.
         if not self.settings.observe:
-            self.desk.resume()
+            self.pending.resume()
             self.quarantiner.take_over()
 
 

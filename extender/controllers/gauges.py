@@ -9,10 +9,10 @@ import prometheus_client
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
-from extender.cache.desk import Desk
 from extender.kube import statuses
 from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
+from extender.queue.pending import PendingPods
 from extender.telemetry.metrics import PREFIX, Metrics
 from policy.devices import health
 from policy.model import quantity
@@ -40,7 +40,7 @@ class _Part:
 
 @dataclass
 class GaugeCollector:
-    desk: Desk
+    pending: PendingPods
     readiness: Readiness
     metrics: Metrics
     status_writer: statuses.StatusWriter
@@ -49,7 +49,7 @@ class GaugeCollector:
     def note_binding(self, pod: Pod, ours: bool) -> None:
         self.metrics.pods_bound.labels(pod.attributes.scheduler).inc()
         if not ours and self.readiness.leading and not pod.attributes.daemon:
-            node_info = self.desk.cluster.ledger.node_infos.get(pod.node)
+            node_info = self.pending.cluster.ledger.node_infos.get(pod.node)
             if node_info and node_info.node_devices.slice_infos:
                 self.metrics.foreign.inc()
 
@@ -72,11 +72,11 @@ class GaugeCollector:
         return b"".join(parts)
 
     def _process(self) -> list[_Gauge]:
-        now, cluster, shape = self.desk.clock(), self.desk.cluster, self.status_writer.shape
+        now, cluster, shape = self.pending.clock(), self.pending.cluster, self.status_writer.shape
         ages: dict[tuple[str, ...], float] = {
             (i.kind.name,): now - i.contact for i in self.readiness.informers if i.contact is not None
         }
-        blocked = sum(waiter.rejected and bool(waiter.offered) for waiter in self.desk.waiting.waiters.values())
+        blocked = sum(queued.is_blocked for queued in self.pending.queued.values())
         return [
             _single("ready", "1 while the cache is complete and fresh.", not self.readiness.cache_problem()),
             _single("leader", "1 while this replica answers verbs.", self.readiness.leading),
@@ -99,9 +99,10 @@ class GaugeCollector:
             "claimed": NodeInfo.claimed,
         }
         samples: dict[str, dict[tuple[str, ...], float]] = {part: {} for part in amounts}
-        overcommitted = 0
-        for node_info in list(self.desk.cluster.ledger.node_infos.values()):
+        overcommitted = closed = 0
+        for node_info in list(self.pending.cluster.ledger.node_infos.values()):
             overcommitted += bool(node_info.overcommitted())
+            closed += bool(node_info.closed)
             for name, allocatable in node_info.node.allocatable.items():
                 if allocatable and quantity.is_compute(name):
                     key = (node_info.node.name, name)
@@ -114,11 +115,12 @@ class GaugeCollector:
                 "Nodes whose requests and claims pass their allocatable.",
                 overcommitted,
             ),
+            _single("closed_nodes", "Nodes that take no pod, as an object on them cannot be read.", closed),
             *(_Gauge(f"node_{p}", f"Cores or bytes {p}.", ["node", "resource"], samples[p]) for p in amounts),
         ]
 
     async def _devices(self, pacer: Pacer) -> list[_Gauge]:
-        cluster = self.desk.cluster
+        cluster = self.pending.cluster
         states: Counter[tuple[str, ...]] = Counter()
         unmapped: Counter[tuple[str, ...]] = Counter()
         for pool in list(cluster.inventory.pools.values()):

@@ -1,12 +1,12 @@
 """Withholds unhealthy devices from the allocator, so that it picks their healthy neighbours."""
 
-import asyncio
 import time
 from dataclasses import dataclass
 
 import structlog
 
 from extender.cache.cluster import Cluster
+from extender.controllers.loop import ControllerLoop
 from extender.kube import quarantines as objects
 from extender.kube.api import Api
 from extender.kube.discovery import Discovery, Server
@@ -47,25 +47,23 @@ class Quarantiner:
             health.dirty_pools.add(pool)
 
     async def run(self) -> None:
-        health = self.cluster.health
-        retry: set[PoolId] = set()
-        while True:
-            await health.dirty_pools.wait(_TICK_SECONDS)
+        pools = self.cluster.health.dirty_pools
+        await ControllerLoop("could not update a quarantine", pools, self.readiness, self._reconcile_pool).run()
+
+    async def _reconcile_pool(self, pool: PoolId) -> None:
+        """One device's failure does not keep the others waiting."""
+        health, failure = self.cluster.health, None
+        known = {q.record.device for q in health.quarantines.get(pool, ())}
+        for device in known | {device for device in health.due if device.pool == pool}:
             await self.readiness.wait_until_ready()
-            now = time.time()
-            expired = {p for p, found in health.quarantines.items() for q in found if (q.record.expires or now) < now}
-            pools, retry = health.dirty_pools.take() | retry | expired, set()
-            for pool in pools:
-                known = {q.record.device for q in health.quarantines.get(pool, ())}
-                for device in known | {device for device in health.due if device.pool == pool}:
-                    try:
-                        await self.readiness.wait_until_ready()
-                        await self._reconcile(device)
-                    except ApiError as error:
-                        retry.add(pool)
-                        if error.status not in (404, 409):  # Those mean only that the cache is behind.
-                            log.warning("could not update a quarantine", device=str(device), cause=str(error))
-            await asyncio.sleep(0)
+            try:
+                await self._reconcile(device)
+            except ApiError as error:
+                failure = error
+        if failure:
+            raise failure
+        if ends := [q.record.expires for q in health.quarantines.get(pool, ()) if q.record.expires]:
+            health.dirty_pools.add_after(pool, max(min(ends) - time.time(), _TICK_SECONDS))
 
     async def withhold(self, freed: list[DeviceId], held: list[DeviceId]) -> None:
         """Freeing a claim makes the scheduler forget that anything else has its devices. This reminds it."""

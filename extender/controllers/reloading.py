@@ -1,4 +1,4 @@
-"""Applies changes to the policy file and the TLS files while we run."""
+"""Applies changes to the policy file, the Kubernetes version and the TLS files while we run."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 import structlog
 
 from extender.cache.cluster import Cluster
+from extender.kube.discovery import Discovery
 from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
 from extender.telemetry.metrics import Metrics
@@ -14,6 +15,7 @@ from policy.config.settings import Policy
 from policy.model.fields import Malformed
 
 POLL_SECONDS = 1
+_BUSY_SECONDS = 0.1
 
 log = structlog.get_logger()
 
@@ -30,12 +32,26 @@ async def follow_policy(
             continue
         metrics.policy_valid.set(1)
         if policy != cluster.policy:
-            readiness.reloading = True
-            pacer = Pacer()
-            for _ in cluster.adopt(policy):
-                await pacer.yield_if_due()
-            readiness.reloading = False
+            await _recount(cluster, readiness, policy=policy)
             log.info("policy reloaded")
+
+
+async def follow_version(discovery: Discovery, cluster: Cluster, readiness: Readiness) -> None:
+    """Versions differ in what a resized pod costs, and in which devices a claim will get."""
+    while True:
+        if (minor := (await discovery.refreshed()).minor) != cluster.minor:
+            await _recount(cluster, readiness, minor=minor)
+            log.info("recounted for a new Kubernetes version", kubernetes=f"1.{minor}")
+
+
+async def _recount(cluster: Cluster, readiness: Readiness, policy: Policy | None = None, minor: int = 0) -> None:
+    while readiness.reloading:
+        await asyncio.sleep(_BUSY_SECONDS)
+    readiness.reloading = True
+    cluster.minor, pacer = minor or cluster.minor, Pacer()
+    for _ in cluster.adopt(policy or cluster.policy):
+        await pacer.yield_if_due()
+    readiness.reloading = False
 
 
 async def follow_certificates(paths: Sequence[Path], reload: Callable[[], None]) -> None:

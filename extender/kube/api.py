@@ -1,6 +1,8 @@
 """Raw JSON calls to the API server."""
 
 import asyncio
+import json
+import re
 import ssl
 import time
 import urllib.request
@@ -25,6 +27,8 @@ STRATEGIC = "application/strategic-merge-patch+json"
 CALL_SECONDS = 10.0
 REFRESH_SECONDS = 30
 _RELOAD_GAP_SECONDS = 1
+_MAX_DEPTH = 100
+_UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+"?)*+(?:([\[{])|([\]}])|\Z)', re.DOTALL)
 
 Query = dict[str, str | int]
 
@@ -99,7 +103,7 @@ class Api:
     async def lines(self, where: str, query: Query, seconds: float) -> AsyncIterator[AsyncIterator[bytes]]:
         with self._translated():
             async with await self._send("GET", where, None, query, JSON, seconds) as response:
-                yield aiter(response.content)
+                yield _lines(response.content)
 
     async def keep_fresh(self) -> None:
         while True:
@@ -162,11 +166,43 @@ class Api:
             raise ApiError(0, f"lost the connection to the API server at {host} ({type(error).__name__})") from None
 
 
+async def _lines(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """The stream's own iterator fails on a line of 4 MiB, and a pod's JSON can be larger."""
+    parts: list[bytes] = []
+    async for chunk in stream.iter_any():
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield b"".join((*parts, end)) if parts else end
+            parts = []
+        parts += [rest] if rest else []
+
+
 def decode(content: bytes) -> Json:
-    with suppress(orjson.JSONDecodeError):
-        if isinstance(document := orjson.loads(content), dict):
-            return document
-    raise ApiError(0, "the API server's answer is not a JSON object")
+    """A claim's opaque parameters may be JSON that orjson refuses: deeply nested, or with half a surrogate pair.
+
+    One such object must not cost us the page or the watch that it comes in.
+    """
+    document = None
+    try:
+        document = orjson.loads(content)
+    except orjson.JSONDecodeError:
+        with suppress(ValueError):
+            document = json.loads(_without_deep_values(content).decode(errors="replace"))
+    if not isinstance(document, dict):
+        raise ApiError(0, "the API server's answer is not a JSON object")
+    return document
+
+
+def _without_deep_values(content: bytes) -> bytes:
+    kept, start, depth = [], 0, 0
+    for token in _UP_TO_BRACKET.finditer(content):
+        depth += 1 if token[1] else -1 if token[2] else 0
+        if token[1] and depth == _MAX_DEPTH + 1:
+            kept.append(content[start : token.start(1)] + b"null")
+            start = len(content)
+        elif token[2] and depth == _MAX_DEPTH:
+            start = token.end()
+    return b"".join((*kept, content[start:]))
 
 
 @asynccontextmanager

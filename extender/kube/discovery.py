@@ -65,12 +65,12 @@ class Discovery:
         self.server = await patiently(lambda: discover(self._api))
         return self.server
 
-    async def follow(self, changed: Callable[[Server], None]) -> None:
-        while True:
-            await asyncio.sleep(_REFRESH_SECONDS)
-            with suppress(ApiError, Malformed):
-                self.server = await discover(self._api)
-                changed(self.server)
+    async def refreshed(self) -> Server:
+        """Waits for the next turn to ask. If the server does not answer, the last answer stands."""
+        await asyncio.sleep(_REFRESH_SECONDS)
+        with suppress(ApiError, Malformed):
+            self.server = await discover(self._api)
+        return self.server
 
     def path(self, kind: Kind) -> str | None:
         return self.server.path(kind)

@@ -14,6 +14,11 @@ class ApiError(Exception):
         self.definite = not sent or 400 <= status < 500
         """The request certainly had no effect."""
 
+    @property
+    def outdated(self) -> bool:
+        """The object has changed or gone, so our cache is merely behind."""
+        return self.status in (404, 409)
+
     @classmethod
     def from_answer(cls, status: int, body: bytes, retry_after: str | None) -> Self:
         message = ""

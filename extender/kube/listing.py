@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Collection, Hashable
 from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import structlog
 
@@ -28,6 +28,13 @@ class Sink(Protocol):
     def drop(self, key: Any) -> None: ...
     def known(self) -> Collection[Any]: ...
     def advance(self, version: int) -> None: ...
+
+
+@runtime_checkable
+class MarksUnreadable(Protocol):
+    """A sink that has to know when an object is missing from it."""
+
+    def mark_unreadable(self, key: Any, raw: object, cause: str) -> None: ...
 
 
 async def pages(api: Api, where: str, query: Query | None = None) -> AsyncGenerator[Json, None]:
@@ -84,7 +91,7 @@ def version_of(raw: Json) -> int:
 
 
 def apply(kind: Kind, sink: Sink, raw: object, on_unreadable: Callable[[], None], deleted: bool = False) -> Hashable:
-    """Returns the object's key. An odd object is logged, and its last good version stays."""
+    """Returns the object's key. One that we cannot read is logged, and marked so in a sink that cares."""
     key = None
     try:
         if not isinstance(raw, dict):
@@ -98,4 +105,8 @@ def apply(kind: Kind, sink: Sink, raw: object, on_unreadable: Callable[[], None]
         on_unreadable()
         bug = not isinstance(error, Malformed)
         log.warning("skipped an object", kind=kind.name, key=key, cause=str(error), exc_info=bug)
+        if key is not None and not deleted and isinstance(sink, MarksUnreadable):
+            sink.mark_unreadable(
+                key, raw, f"{type(error).__name__} in dra-extender: see its log" if bug else str(error)
+            )
     return key

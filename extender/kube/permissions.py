@@ -4,10 +4,8 @@ from collections.abc import Iterable
 
 from extender.kube.discovery import Permission, Server
 from extender.kube.lease import LEASE
-from policy.model import kinds
+from policy.model import features, kinds
 from policy.model.kinds import RESOURCE_GROUP, Kind
-
-_FIRST_MINOR_WITH_BINDING_RULE = 36
 
 
 def to_watch(watched: Iterable[Kind], server: Server, lease: tuple[str, str] | None) -> list[Permission]:
@@ -28,7 +26,7 @@ def to_enforce(server: Server, namespace: str, preempts: bool, taints: bool) -> 
         Permission("patch", RESOURCE_GROUP, f"{claims}/status"),
         *(Permission(verb, RESOURCE_GROUP, claims, namespace) for verb in ("create", "patch", "delete")),
     ]
-    if server.minor >= _FIRST_MINOR_WITH_BINDING_RULE:
+    if features.of(server.minor).authorizes_claim_binding:
         needed.append(Permission("patch", RESOURCE_GROUP, f"{claims}/binding"))
     if preempts:
         needed.append(Permission("create", "", "pods/eviction"))

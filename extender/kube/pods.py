@@ -44,10 +44,20 @@ async def nominate(api: Api, pod: Pod, node: str | None, version: int) -> int:
     return _version(await api.patch(path(pod, "status"), patch))
 
 
-async def set_condition(api: Api, pod: Pod, kind: str, reason: str, message: str, **status: str) -> None:
+async def set_condition(api: Api, pod: Pod, kind: str, reason: str, message: str, **status: str) -> int:
+    """Returns the pod's new version."""
     condition = {"type": kind, "status": "True", "reason": reason, "message": message}
-    patch = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition], **status}}
-    await api.patch(path(pod, "status"), patch, calls.STRATEGIC)
+    return await _patch_status(api, pod, {"conditions": [condition], **status})
+
+
+async def remove_condition(api: Api, pod: Pod, kind: str) -> int:
+    """Returns the pod's new version."""
+    return await _patch_status(api, pod, {"conditions": [{"type": kind, "$patch": "delete"}]})
+
+
+async def _patch_status(api: Api, pod: Pod, status: Json) -> int:
+    patch = {"metadata": {"uid": pod.uid}, "status": status}
+    return _version(await api.patch(path(pod, "status"), patch, calls.STRATEGIC))
 
 
 async def evict(api: Api, pod: Pod, dry_run: bool) -> None:

@@ -18,6 +18,7 @@ import trustme
 from extender.sandbox import binaries, processes
 from extender.sandbox.processes import Process
 from policy.model.fields import Json
+from policy.queue import backoff
 
 _CONTROLLERS = ("resourceclaim", "garbage-collector", "disruption", "resourcequota", "namespace")
 """Not the node lifecycle controller or pod GC, which would act on nodes that have no kubelet."""
@@ -98,9 +99,10 @@ class Sandbox:
         connection = {"kubeconfig": str(kubeconfig or self.kubeconfig), "qps": _QPS, "burst": _QPS}
         connection |= configuration.get("clientConnection", {})
         path = self.write("scheduler.json", json.dumps(configuration | {"clientConnection": connection}))
+        resting = [f"--feature-gates={backoff.FEATURE_GATES}"] if configuration.get("extenders") else []
         return self.spawn(
             "kube-scheduler",
-            [self.bin / "kube-scheduler", f"--config={path}", "--secure-port=0", *self._gates],
+            [self.bin / "kube-scheduler", f"--config={path}", "--secure-port=0", *resting, *self._gates],
         )
 
     def start_extender(self, *flags: str | Path, kubeconfig: Path | None = None) -> Extender:

@@ -10,6 +10,7 @@ from cachetools import TTLCache
 from policy.model import quarantines
 from policy.model.fields import Json
 from policy.model.pods import Pod
+from policy.model.text import printable
 
 MAX_QUEUED = 1000
 REPEAT_SECONDS = 60
@@ -30,7 +31,7 @@ def build(subject: Json, reason: str, message: str, warning: bool) -> tuple[str,
         "involvedObject": subject,
         "type": "Warning" if warning else "Normal",
         "reason": reason,
-        "message": message[:MAX_MESSAGE],
+        "message": printable(message[:MAX_MESSAGE])[:MAX_MESSAGE],
         "source": {"component": "dra-extender"},
         "firstTimestamp": now,
         "lastTimestamp": now,

@@ -19,7 +19,7 @@ from policy.model import claim_statuses
 from policy.model.claims import Claim
 from policy.model.fields import Json
 from policy.model.pods import Pod
-from policy.placement.node_info import PodInfo
+from policy.model.text import printable
 from policy.placement.verdict import PodCost
 
 ANSWER_SECONDS = 20
@@ -40,13 +40,13 @@ class Binder:
     def __init__(self, context: Context) -> None:
         self.statuses = StatusWriter(context.api)
         self._context = context
-        self._cluster = context.desk.cluster
+        self._cluster = context.cluster
         self._running: dict[str, tuple[Binding, asyncio.Task[str]]] = {}
 
     async def bind(self, binding: Binding) -> Json:
         self._context.require_ready()
-        if binding.uid not in self._context.desk.busy:
-            self._context.desk.busy.add(binding.uid)
+        if binding.uid not in self._context.pending.busy:
+            self._context.pending.busy.add(binding.uid)
             self._running[binding.uid] = (binding, asyncio.create_task(self._run(binding)))
         earlier, task = self._running.get(binding.uid, (None, None))
         if not task or earlier != binding:
@@ -54,7 +54,7 @@ class Binder:
         if not (await asyncio.wait([task], timeout=ANSWER_SECONDS))[0]:
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
             raise Unavailable("the API server has not yet said whether the pod was bound")
-        return {"Error": task.result()}
+        return {"Error": printable(task.result())}
 
     async def drain(self) -> None:
         if self._running:
@@ -64,7 +64,7 @@ class Binder:
         """Releases the reservations of pods that were deleted before any watch showed them."""
         while True:
             await asyncio.sleep(CONFIRM_SECONDS / 2)
-            overdue = self._context.desk.clock() - CONFIRM_SECONDS
+            overdue = self._context.pending.clock() - CONFIRM_SECONDS
             for uid, assumed_pod in list(self._cluster.assumed_pods.items()):
                 if assumed_pod.bound_at is not None and assumed_pod.bound_at < overdue:
                     with suppress(ApiError):
@@ -81,7 +81,7 @@ class Binder:
             self._context.metrics.binds.labels(result).inc()
             self._context.in_flight.remove(binding.uid)
             self._context.in_flight.recent.pop(binding.uid, None)
-            self._context.desk.busy.discard(binding.uid)
+            self._context.pending.busy.discard(binding.uid)
             del self._running[binding.uid]
 
     async def _bind(self, binding: Binding) -> str:
@@ -103,9 +103,7 @@ class Binder:
         context.in_flight.remove(pod.uid)
         if decision.verdict.reason:
             return await self._refuse(pod, claims, decision)
-        results = tuple(allocated.result for allocated in cost.allocated)
-        pod_info = PodInfo(pod, node, cost.total, cost.requested, "binding", cost.devices, results)
-        assumed_pod = self._cluster.assume(pod_info, max((claim.version for claim in claims), default=0))
+        assumed_pod = bind_check.assume(context, pod, claims, decision)
 
         await self._commit(assumed_pod, cost)
         return ""
@@ -140,7 +138,7 @@ class Binder:
                 with suppress(ApiError):  # Entries on an unbound pod cost nothing, and the next bind replaces them.
                     await self.statuses.clear(pod)
             raise
-        assumed_pod.bound_at = self._context.desk.clock()
+        assumed_pod.bound_at = self._context.pending.clock()
 
     async def _is_recorded(self, pod: Pod, cost: PodCost) -> bool:
         """The cached entries may be a failed attempt's, since cleared, so the server has to confirm them."""
@@ -162,7 +160,7 @@ class Binder:
 
     async def _outcome(self, pod: Pod, unsettled_for: float) -> str:
         """The node that the pod turns out to be bound to, however long the server takes to say."""
-        clock = self._context.desk.clock
+        clock = self._context.pending.clock
         settled = clock() + unsettled_for
         while True:
             asked = clock()
@@ -178,7 +176,7 @@ class Binder:
         """The claims are freed before we answer: afterwards would lose the race with the next attempt."""
         context, (node_info, outcomes, verdict) = self._context, decision
         message = f"dra-extender refused node {node_info.node.name}: {verdict.describe(node_info)}"
-        context.desk.refusals.record(pod, claims, node_info, outcomes, verdict)
+        context.pending.refusals.record(pod, claims, node_info, outcomes, verdict)
         context.metrics.refusals.labels(verdict.reason).inc()
         context.events.emit(events.about_pod(pod), "BindRefused", message)
         log.info("bind refused", pod=str(pod), node=node_info.node.name, cause=verdict.describe(node_info))

@@ -3,6 +3,7 @@
 import asyncio
 from typing import NamedTuple
 
+from extender.cache.cluster import AssumedPod
 from extender.kube import claims as kube_claims
 from extender.kube import pods as kube_pods
 from extender.verbs.context import Context, Unavailable
@@ -12,7 +13,7 @@ from policy.model.claims import Claim
 from policy.model.pods import Pod
 from policy.model.slices import DeviceId
 from policy.placement import verdict as verdicts
-from policy.placement.node_info import NodeInfo
+from policy.placement.node_info import NodeInfo, PodInfo
 from policy.placement.verdict import Outcomes, Reason, Verdict
 
 _RIVAL_SECONDS = 0.3
@@ -27,7 +28,7 @@ class Decision(NamedTuple):
 async def read_pod(context: Context, binding: Binding) -> Pod:
     """The newer of the watch's copy and filter's, unless only the server can know its claims."""
     filter_result = context.in_flight.recent.get(binding.uid)
-    copies = [context.desk.cluster.pods.items.get(binding.uid), filter_result.pod if filter_result else None]
+    copies = [context.cluster.pods.items.get(binding.uid), filter_result.pod if filter_result else None]
     known = [p for p in copies if p and (p.namespace, p.name) == (binding.namespace, binding.name)]
     pod = max(known, key=lambda copy: copy.version, default=None)
     if not pod or not all(ref.name for ref in pod.claims) or _uses_extended_claim(context, pod, binding.node):
@@ -49,7 +50,7 @@ async def read_claims(context: Context, pod: Pod, node: str) -> list[Claim]:
         if claim.results is None:
             raise Unavailable(f"ResourceClaim {pod.namespace}/{claim.key[1]} is not allocated")
         for result in claim.results:
-            find = context.desk.cluster.inventory.find
+            find = context.cluster.inventory.find
             if find(result.device).listed:
                 continue
             if await kube_claims.is_published(context.api, result.device, node) and not find(result.device).listed:
@@ -58,30 +59,35 @@ async def read_claims(context: Context, pod: Pod, node: str) -> list[Claim]:
 
 
 def decide(context: Context, pod: Pod, claims: list[Claim], node: str) -> Decision:
-    """Makes no call, so that the caller can reserve before anything changes."""
-    desk = context.desk
-    if node not in desk.cluster.ledger.node_infos:
+    """Makes no call, so that the caller can assume the pod before anything changes."""
+    evaluators, listed = context.evaluators, context.cluster.ledger.node_infos
+    if node not in listed:
         raise Unavailable(f"node {node} is not in dra-extender's ledger")
-    node_info = desk.with_nominated_pods(pod, [desk.cluster.ledger.node_infos[node]])[0]
-    evaluator = desk.evaluator(pod, claims, exact=True, binding=True)
-    outcomes, verdict = (
-        evaluator.estimator.estimates([node_info], desk.deadline())[0],
-        evaluator.verdict(node_info, desk.deadline()),
-    )
+    node_info, deadline = evaluators.with_nominated_pods(pod, [listed[node]])[0], evaluators.deadline()
+    evaluator = evaluators.for_pod(pod, claims, exact=True, binding=True)
+    outcomes, verdict = evaluator.estimator.estimates([node_info], deadline)[0], evaluator.verdict(node_info, deadline)
     if verdict.reason is None and (taken := allocated_twice(context, pod, claims)):
         verdict = verdicts.refuse(verdict.cost, Reason.NO_DEVICES, f"device {taken[0]} is held by another pod")
         outcomes = (verdict,)
     return Decision(node_info, outcomes, verdict)
 
 
+def assume(context: Context, pod: Pod, claims: list[Claim], decision: Decision) -> AssumedPod:
+    """Counts the pod on the node from now on. Nothing may await between `decide` and this."""
+    cost, node = decision.verdict.cost, decision.node_info.node.name
+    results = tuple(allocated.result for allocated in cost.allocated)
+    pod_info = PodInfo(pod, node, cost.total, cost.requested, "binding", cost.devices, results)
+    return context.cluster.assume(pod_info, max((claim.version for claim in claims), default=0))
+
+
 def allocated_twice(context: Context, pod: Pod, claims: list[Claim]) -> list[DeviceId]:
     """Exclusive devices that a placed pod holds through another claim, as when two schedulers race."""
-    cluster = context.desk.cluster
+    cluster = context.cluster
     own = {claim.key for claim in claims}
     devices = [p.device for claim in claims for p in claim.results or () if p.exclusive and not p.admin]
     if not devices:
         return []
-    reserved = {
+    assumed = {
         result.device
         for uid, assumed_pod in cluster.assumed_pods.items()
         if uid != pod.uid and own.isdisjoint(assumed_pod.pod_info.pod.claim_keys())
@@ -91,7 +97,7 @@ def allocated_twice(context: Context, pod: Pod, claims: list[Claim]) -> list[Dev
     return [
         device
         for device in devices
-        if device in reserved
+        if device in assumed
         or any(
             uid in cluster.ledger.pod_infos and uid not in cluster.assumed_pods
             for use in cluster.inventory.uses(device)
@@ -102,7 +108,7 @@ def allocated_twice(context: Context, pod: Pod, claims: list[Claim]) -> list[Dev
 
 
 def _uses_extended_claim(context: Context, pod: Pod, node: str) -> bool:
-    cluster = context.desk.cluster
+    cluster = context.cluster
     node_info = cluster.ledger.node_infos.get(node)
     offered = node_info.node.allocatable if node_info else {}
     return any(name in cluster.extended and not offered.get(name) for name in footprint.total(pod.resources))
@@ -111,7 +117,7 @@ def _uses_extended_claim(context: Context, pod: Pod, node: str) -> bool:
 def _is_contested(context: Context, pod: Pod, claim: Claim) -> bool:
     if len(claim.consumers) < 2 or not pod.is_consumer(claim.consumers[0]):
         return False
-    find = context.desk.cluster.inventory.find
+    find = context.cluster.inventory.find
     return any(
         mapping.multiplier for result in claim.results or () for mapping in find(result.device).config.mappings or ()
     )

@@ -1,6 +1,7 @@
 """The kube-scheduler configuration that calls these verbs correctly."""
 
 from policy.model.fields import Json
+from policy.queue import backoff
 
 DEFAULT_URL = "http://127.0.0.1:8888"
 DEFAULT_WEIGHT = 3
@@ -32,6 +33,7 @@ def scheduler(name: str, extenders: list[Json], kubeconfig: str | None = None, l
         "kind": "KubeSchedulerConfiguration",
         **({"clientConnection": {"kubeconfig": kubeconfig}} if kubeconfig else {}),
         "leaderElection": election,
+        **({"podMaxBackoffSeconds": backoff.MAX_SECONDS} if extenders else {}),
         "profiles": [{"schedulerName": name}],
         "extenders": extenders,
     }

@@ -3,14 +3,16 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from extender.cache.desk import ClaimMissing, Desk
+from extender.cache.cluster import Cluster
 from extender.kube import claims as kube_claims
 from extender.kube.api import Api
 from extender.kube.readiness import Readiness
+from extender.queue.evaluators import ClaimMissing, Evaluators
+from extender.queue.in_flight import InFlightPods
+from extender.queue.pending import PendingPods
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics
 from extender.verbs.bind_batcher import BindBatcher
-from extender.verbs.flights import InFlightPods
 from policy.model.claims import Claim
 from policy.model.pods import EXTENDED, Pod
 from policy.model.slices import DeviceId
@@ -23,7 +25,7 @@ class Unavailable(Exception):
 @dataclass
 class Context:
     api: Api
-    desk: Desk
+    pending: PendingPods
     readiness: Readiness
     metrics: Metrics
     events: Events
@@ -32,6 +34,14 @@ class Context:
     in_flight: InFlightPods = field(default_factory=InFlightPods)
     batcher: BindBatcher = field(default_factory=BindBatcher)
 
+    @property
+    def cluster(self) -> Cluster:
+        return self.pending.cluster
+
+    @property
+    def evaluators(self) -> Evaluators:
+        return self.pending.evaluators
+
     def require_ready(self) -> None:
         if problem := self.readiness.problem():
             raise Unavailable(problem)
@@ -39,7 +49,7 @@ class Context:
     async def claims_of(self, pod: Pod) -> list[Claim]:
         """From the cache or, as the scheduler may have seen a new claim before we did, from the server."""
         try:
-            return self.desk.claims_of(pod)
+            return self.evaluators.claims_of(pod)
         except ClaimMissing:
             return await self.read_claims(pod)
 

@@ -1,81 +1,81 @@
-"""The filter and prioritize verbs. Neither reserves anything."""
+"""The filter and prioritize verbs. Neither takes any room."""
 
 import time
 from collections import Counter
 from collections.abc import Sequence
 from operator import itemgetter
 
-from extender.verbs import flights, wire
+from extender.queue import in_flight
+from extender.queue.evaluators import FORECAST_SECONDS
+from extender.queue.in_flight import FilterResult
+from extender.verbs import wire
 from extender.verbs.context import Context
-from extender.verbs.flights import FilterResult
 from extender.verbs.wire import ExtenderArgs
 from policy.model.claims import Claim
 from policy.model.fields import Json
 from policy.placement import scoring
 from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import UNKNOWN_NODE
+from policy.queue import events
 
 _REUSE_SECONDS = 0.25
 
 
 async def filter_nodes(context: Context, args: ExtenderArgs) -> Json:
     context.require_ready()
-    if context.desk.busy:
+    pod, pending = args.pod, context.pending
+    if pending.busy:
         context.batcher.note_backlog()
-    pod = args.pod
     claims = await context.claims_of(pod)
-    filter_result = assess(context, args, claims)
-    if not filter_result.options and any(claim.results is not None for claim in claims):
+    result = assess(context, args, claims)
+    if not result.options and any(claim.results is not None for claim in claims):
         claims = await context.read_claims(pod)  # The cached allocation may be one that bind has just cleared.
-        filter_result = assess(context, args, claims)
-    until = time.monotonic() + flights.WAIT_SECONDS
-    while (rivals := context.in_flight.rivals_of(filter_result)) and time.monotonic() < until:
+        result = assess(context, args, claims, result.spent)
+    until = time.monotonic() + in_flight.WAIT_SECONDS
+    while (rivals := context.in_flight.rivals_of(result)) and time.monotonic() < until:
         with context.batcher.flushing():
             await context.in_flight.wait_for_bind(rivals, until)
-        filter_result = assess(context, args, claims)
+        result = assess(context, args, claims, result.spent)
 
-    if filter_result.options:
-        context.in_flight.add(filter_result)
-        context.desk.waiting.passed(pod)
+    if result.options:
+        context.in_flight.add(result)
+        pending.apply(pod.uid, events.Passed())
     elif args.names:
-        context.desk.waiting.rejected(pod, args.names)
-    count(context, filter_result)
-    return _reply(args, filter_result)
+        pending.apply(pod.uid, events.Rejected(args.names, pod.pending.nominated if pod.pending else ""))
+    count(context, result)
+    return _reply(context, args, result)
 
 
 async def prioritize(context: Context, args: ExtenderArgs) -> list[Json]:
     context.require_ready()
-    filter_result = _just_filtered(context, args) or assess(context, args, await context.claims_of(args.pod))
-    points = scoring.scores(filter_result.node_infos, filter_result.verdicts, context.desk.cluster.policy.scoring)
-    unknown = _unknown_names(args, filter_result)
-    return wire.prioritize_reply(filter_result.names + unknown, points + [0] * len(unknown))
+    result = _just_filtered(context, args) or assess(context, args, await context.claims_of(args.pod))
+    points = scoring.scores(result.node_infos, result.verdicts, context.cluster.policy.scoring)
+    unknown = _unknown_names(args, result)
+    return wire.prioritize_reply(result.names + unknown, points + [0] * len(unknown))
 
 
 def _just_filtered(context: Context, args: ExtenderArgs) -> FilterResult | None:
-    filter_result = context.in_flight.recent.get(args.pod.uid)
-    if (
-        not filter_result
-        or filter_result.pod is not args.pod
-        or time.monotonic() - filter_result.began > _REUSE_SECONDS
-    ):
+    result = context.in_flight.recent.get(args.pod.uid)
+    if not result or result.pod is not args.pod or time.monotonic() - result.began > _REUSE_SECONDS:
         return None
-    context.desk.cluster.ledger.recompute()
-    filter_result = filter_result if len(filter_result.names) == len(args.names) else filter_result.narrowed()
-    return filter_result if filter_result.names == args.names else None
+    context.cluster.ledger.recompute()
+    result = result if len(result.names) == len(args.names) else result.narrowed()
+    return result if result.names == args.names else None
 
 
-def assess(context: Context, args: ExtenderArgs, claims: Sequence[Claim]) -> FilterResult:
-    """The verdict on each node that we know."""
-    desk, pod = context.desk, args.pod
-    node_infos = desk.with_nominated_pods(pod, _node_infos(context, args))
-    verdicts = desk.evaluator(pod, claims).verdicts(node_infos, desk.deadline())
+def assess(context: Context, args: ExtenderArgs, claims: Sequence[Claim], spent: float = 0) -> FilterResult:
+    """The verdict on each node that we know. `spent` is the time that this call has already used for verdicts."""
+    evaluators, pod, began = context.evaluators, args.pod, context.pending.clock()
+    node_infos = evaluators.with_nominated_pods(pod, _node_infos(context, args))
+    verdicts = evaluators.for_pod(pod, claims).verdicts(node_infos, evaluators.deadline(FORECAST_SECONDS - spent))
     names = args.names if len(node_infos) == len(args.names) else [node_info.node.name for node_info in node_infos]
-    return FilterResult(pod, names, node_infos, verdicts, set(verdicts))
+    spent += context.pending.clock() - began
+    return FilterResult(pod, names, node_infos, verdicts, set(verdicts), spent=spent, request_bytes=args.size)
 
 
-def count(context: Context, filter_result: FilterResult) -> None:
-    if any(verdict.reason or verdict.cost.doubt for verdict in filter_result.distinct):
-        for verdict, nodes in Counter(filter_result.verdicts).items():
+def count(context: Context, result: FilterResult) -> None:
+    if any(verdict.reason or verdict.cost.doubt for verdict in result.distinct):
+        for verdict, nodes in Counter(result.verdicts).items():
             if verdict.reason:
                 context.metrics.rejections.labels(verdict.reason).inc(nodes)
             if verdict.cost.doubt:
@@ -83,34 +83,35 @@ def count(context: Context, filter_result: FilterResult) -> None:
 
 
 def _node_infos(context: Context, args: ExtenderArgs) -> list[NodeInfo]:
-    ledger = context.desk.cluster.ledger
+    ledger = context.cluster.ledger
     listed = ledger.node_infos
     try:
         return list(itemgetter(*args.names)(listed)) if len(args.names) > 1 else [listed[n] for n in args.names]
     except KeyError:
-        found = (
-            listed.get(name) or ((node := args.node(index)) and ledger.preview(node))
-            for index, name in enumerate(args.names)
-        )
-        return [node_info for node_info in found if node_info]
+        previews = {node.name: ledger.preview(node) for node in args.nodes_other_than(listed)}
+        return [node_info for name in args.names if (node_info := listed.get(name) or previews.get(name))]
 
 
-def _unknown_names(args: ExtenderArgs, filter_result: FilterResult) -> list[str]:
-    return (
-        [] if len(filter_result.names) == len(args.names) else sorted(set(args.names).difference(filter_result.names))
+def _unknown_names(args: ExtenderArgs, result: FilterResult) -> list[str]:
+    return [] if len(result.names) == len(args.names) else sorted(set(args.names).difference(result.names))
+
+
+def _reply(context: Context, args: ExtenderArgs, result: FilterResult) -> Json:
+    """Only the node where victims are leaving is called resolvable, which keeps the scheduler from evicting elsewhere.
+
+    Any other has passed the scheduler's own filters, so its preemption would find no victim there. It would fail
+    with the nodes in random order, and each new message requeues the pod.
+    """
+    passed, failed = result.names, dict.fromkeys(_unknown_names(args, result), UNKNOWN_NODE)
+    if len(result.options) < len(result.distinct):
+        passed = []
+        for name, verdict in zip(result.names, result.verdicts, strict=True):
+            if verdict.reason is None:
+                passed.append(name)
+            else:
+                failed[name] = verdict.summary
+    queued = context.pending.queued.get(args.pod.uid)
+    clearing = (
+        {queued.node: failed.pop(queued.node)} if queued and queued.is_preempting and queued.node in failed else {}
     )
-
-
-def _reply(args: ExtenderArgs, filter_result: FilterResult) -> Json:
-    names, failed = filter_result.names, dict.fromkeys(_unknown_names(args, filter_result), UNKNOWN_NODE)
-    if len(filter_result.options) == len(filter_result.distinct):
-        return wire.filter_reply(args, names, FailedNodes=failed)
-    passed, hopeless = [], {}
-    for name, verdict in zip(names, filter_result.verdicts, strict=True):
-        if verdict.reason is None:
-            passed.append(name)
-        elif verdict.resolvable:
-            failed[name] = verdict.summary
-        else:
-            hopeless[name] = verdict.summary
-    return wire.filter_reply(args, passed, FailedNodes=failed, FailedAndUnresolvableNodes=hopeless)
+    return wire.filter_reply(args, passed, FailedNodes=clearing, FailedAndUnresolvableNodes=failed)

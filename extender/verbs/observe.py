@@ -5,15 +5,14 @@ from contextlib import contextmanager
 
 import structlog
 
-from extender.cache.desk import ClaimMissing
 from extender.kube import pods as kube_pods
 from extender.kube.errors import ApiError
+from extender.queue.evaluators import ClaimMissing
 from extender.verbs import bind_check, wire
 from extender.verbs import filter as enforcing
 from extender.verbs.context import Context, Unavailable
 from extender.verbs.wire import Binding, ExtenderArgs, Preemption
 from policy.model.fields import Json
-from policy.placement.node_info import PodInfo
 
 log = structlog.get_logger()
 
@@ -22,7 +21,7 @@ async def filter_nodes(context: Context, args: ExtenderArgs) -> Json:
     _require_no_other_leader(context)
     with _if_possible():
         context.require_ready()
-        enforcing.count(context, enforcing.assess(context, args, context.desk.claims_of(args.pod)))
+        enforcing.count(context, enforcing.assess(context, args, context.evaluators.claims_of(args.pod)))
     return wire.filter_reply(args, args.names)
 
 
@@ -37,7 +36,7 @@ async def preempt(context: Context, preemption: Preemption) -> Json:
 
 async def bind(context: Context, binding: Binding) -> Json:
     _require_no_other_leader(context)
-    cluster = context.desk.cluster
+    cluster = context.cluster
     with _if_possible():
         await _report(context, binding)
     try:
@@ -47,7 +46,7 @@ async def bind(context: Context, binding: Binding) -> Json:
         context.metrics.binds.labels("failed").inc()
         raise
     if assumed_pod := cluster.assumed_pods.get(binding.uid):
-        assumed_pod.bound_at = context.desk.clock()
+        assumed_pod.bound_at = context.pending.clock()
     context.metrics.binds.labels("bound").inc()
     return {"Error": ""}
 
@@ -57,13 +56,14 @@ async def _report(context: Context, binding: Binding) -> None:
     context.require_ready()
     pod = await bind_check.read_pod(context, binding)
     claims = await bind_check.read_claims(context, pod, binding.node)
-    node_info, _, verdict = bind_check.decide(context, pod, claims, binding.node)
-    if verdict.reason:
-        context.metrics.would_refuse.labels(verdict.reason).inc()
-        log.warning("would refuse", pod=str(pod), node=binding.node, cause=verdict.describe(node_info))
-    if pod.uid not in context.desk.cluster.ledger.pod_infos:
-        pod_info = PodInfo(pod, binding.node, verdict.cost.total, verdict.cost.requested, "binding")
-        context.desk.cluster.assume(pod_info, max((claim.version for claim in claims), default=0))
+    decision = bind_check.decide(context, pod, claims, binding.node)
+    if reason := decision.verdict.reason:
+        context.metrics.would_refuse.labels(reason).inc()
+        log.warning(
+            "would refuse", pod=str(pod), node=binding.node, cause=decision.verdict.describe(decision.node_info)
+        )
+    if pod.uid not in context.cluster.ledger.pod_infos:
+        bind_check.assume(context, pod, claims, decision)
 
 
 def _require_no_other_leader(context: Context) -> None:

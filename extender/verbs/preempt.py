@@ -1,34 +1,84 @@
 """The preempt verb: corrects the scheduler's victims for the claims that it did not count."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+from extender.queue.evaluators import Deadline
+from extender.queue.search import NodeSearch
 from extender.verbs import wire
 from extender.verbs.context import Context
 from extender.verbs.wire import Preemption, Victims
+from policy.model.claims import Claim
 from policy.model.fields import Json
+from policy.model.pods import Pod
+from policy.queue import delegation, events
+from policy.queue.state import QueuedPod
 
-SCHEDULER_SECONDS = 3
-"""How long the scheduler has to act on our answer before we may evict for the pod ourselves."""
+_ENOUGH_SECONDS = 0.02
+"""Once one node is kept, we correct further ones for this long. The rest of the verb's time is for our own options."""
 
 
 async def preempt(context: Context, preemption: Preemption) -> Json:
     context.require_ready()
-    desk, pod = context.desk, preemption.pod
+    pending, pod = context.pending, preemption.pod
     claims = await context.claims_of(pod)
-    if desk.plan_of(pod):
-        return wire.preempt_reply({})  # Its victims are still terminating: nobody more need go.
-    listed = desk.cluster.ledger.node_infos
-    planner = desk.planner(pod, claims, [uid for victims in preemption.victims.values() for uid in victims.uids])
-    expired = desk.deadline()
-    kept: dict[str, Victims] = {}
-    for node_info in desk.with_nominated_pods(pod, [listed[name] for name in preemption.victims if name in listed]):
-        if kept and expired():
-            break
-        if plan := planner.plan(node_info, desk.deadline()):
-            uids, violations = preemption.victims[plan.node]
-            if uids := uids + [victim.uid for victim in plan.victims]:  # An empty list would be an error.
-                kept[plan.node] = Victims(uids, violations)
+    queued, deadline = pending.queued.get(pod.uid, QueuedPod()), context.evaluators.deadline()
+    vetoed = delegation.has_room_coming(queued)
+    kept = {} if vetoed else _correct(context, preemption, claims, deadline)
+    vetoed = vetoed or (_has_cheaper_option(context, pod, queued, kept, deadline) if kept else deadline.missed)
+    if vetoed and preemption.victims:
+        nominated = pod.pending.nominated if pod.pending else ""
+        pending.apply(pod.uid, events.Vetoed(next(iter(kept or preemption.victims)), nominated))
+        return wire.preempt_reply({})
     if kept:
-        known = pod.uid in desk.waiting.waiters
-        waiter = desk.waiting.enlist(pod.uid)
-        waiter.rejected, waiter.complete = True, waiter.complete or not known
-        waiter.scheduler_preempts_until = desk.clock() + SCHEDULER_SECONDS
+        pending.apply(pod.uid, events.Delegated(tuple(kept)))
     return wire.preempt_reply(kept)
+
+
+def _correct(
+    context: Context, preemption: Preemption, claims: Sequence[Claim], deadline: Deadline
+) -> dict[str, Victims]:
+    """The nodes where the pod would fit, with further victims if need be. Those must fit the budgets that remain."""
+    evaluators, pod = context.evaluators, preemption.pod
+    listed, known = context.cluster.ledger.node_infos, context.cluster.pods.items
+    planner, enough = evaluators.planner(pod, claims), evaluators.deadline(_ENOUGH_SECONDS)
+    kept: dict[str, Victims] = {}
+    for node_info in evaluators.with_nominated_pods(pod, [listed[n] for n in preemption.victims if n in listed]):
+        if enough() if kept else deadline():
+            break
+        uids, violations = preemption.victims[node_info.node.name]
+        going = {*planner.evicting, *uids}
+        unspent = [known[uid] for uid in going if uid in known and not known[uid].terminating]
+        plan = replace(planner, evicting=going, spending=unspent).plan(node_info, deadline)
+        if plan and not deadline.missed and (uids or plan.victims):  # An empty list would be an error.
+            kept[plan.node] = Victims(uids + [victim.uid for victim in plan.victims], violations)
+    return kept
+
+
+def _has_cheaper_option(
+    context: Context, pod: Pod, queued: QueuedPod, kept: dict[str, Victims], deadline: Deadline
+) -> bool:
+    """True if a node outside the scheduler's sample fits, or one that only we know to be full has lesser victims."""
+    search, cluster = NodeSearch(context.evaluators, pod, queued), context.cluster
+    if delegation.may_fit_outside_sample(queued):
+        for node in search.passing(list(cluster.ledger.node_infos), deadline):
+            if deadline():
+                return False
+            if search.fits(node, deadline) and not deadline.missed:
+                return True
+    known, priority = cluster.pods.items, pod.attributes.priority
+    tops = (
+        max((known[uid].attributes.priority for uid in v.uids if uid in known), default=priority) for v in kept.values()
+    )
+    limit = delegation.priority_to_beat(queued, min(tops), priority)
+    now = context.pending.clock()
+    for node in queued.offer.nodes if search.may_preempt() else ():
+        if deadline() or not queued.is_confirmed(node, now):
+            return False
+        node_info = cluster.ledger.node_infos.get(node)
+        holders = [pod_info.pod for pod_info in node_info.holders.values()] if node_info else []
+        if any(holder.terminating or holder.attributes.priority < limit for holder in holders):
+            plan = search.plan(node, deadline)
+            if plan and not deadline.missed and all(victim.attributes.priority < limit for victim in plan.victims):
+                return True
+    return False

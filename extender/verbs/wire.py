@@ -1,6 +1,7 @@
 """The scheduler's requests, parsed and checked. Anything amiss is a `Malformed`."""
 
 import re
+from collections.abc import Container, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,7 +15,11 @@ from policy.model.pods import Pod
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,252}")
 _MAX_KEPT_BYTES = 2**18
 _MAX_FULL_REPLY = 100
-_KEYS = {
+MAX_ITEMS = 100_000
+"""Nodes, or nodes and victims, in one request."""
+_MAX_PREVIEW_VALUES = 400_000
+_VALUES_PER_NODE = 20
+KEYS = {
     key.lower(): key
     for key in (
         *("Pod", "Nodes", "NodeNames", "NodeNameToVictims", "NodeNameToMetaVictims"),
@@ -25,6 +30,27 @@ _parse_pod = fields.shared(2)(pods.parse_pod)
 """Prioritize is sent the pod that filter has just been sent."""
 
 
+class TooLarge(Malformed):
+    """A request that passes one of our limits."""
+
+
+class LargeBody(NamedTuple):
+    """A request that `bodies` has read piece by piece."""
+
+    envelope: Json
+    size: int
+
+
+class EncodedNode(dict[str, Any]):
+    """A whole node of which only the name has been parsed."""
+
+    __slots__ = ("encoded",)
+
+    def __init__(self, name: str, encoded: bytes) -> None:
+        super().__init__(metadata={"name": name})
+        self.encoded = encoded
+
+
 class ExtenderArgs(NamedTuple):
     """The arguments of filter and prioritize."""
 
@@ -32,9 +58,20 @@ class ExtenderArgs(NamedTuple):
     names: list[str]
     whole: list[Json] | None
     """The nodes themselves, when the extender is not configured as `nodeCacheCapable`."""
+    size: int = 0
+    """Of the request, in bytes."""
 
     def node(self, index: int) -> Node | None:
-        return nodes.parse_node(self.whole[index]) if self.whole else None
+        raw = self.whole[index] if self.whole else None
+        return None if raw is None else nodes.parse_node(decode(raw.encoded) if isinstance(raw, EncodedNode) else raw)
+
+    def nodes_other_than(self, known: Container[str]) -> Iterator[Node]:
+        """As many as a large cluster would have, and no more. The rest have to wait for the watch."""
+        values = 0
+        for index, name in enumerate(self.names):
+            if values < _MAX_PREVIEW_VALUES and name not in known and (node := self.node(index)):
+                values += _VALUES_PER_NODE + len(node.labels) + len(node.allocatable) + len(node.taints)
+                yield node
 
 
 class Binding(NamedTuple):
@@ -54,47 +91,50 @@ class Preemption(NamedTuple):
     victims: dict[str, Victims]
 
 
-def parse_args(body: bytes) -> ExtenderArgs:
-    return (_parse_args if len(body) > _MAX_KEPT_BYTES else _parse_last_args)(body)
+def parse_args(body: bytes | LargeBody) -> ExtenderArgs:
+    return _parse_last_args(body) if isinstance(body, bytes) and len(body) <= _MAX_KEPT_BYTES else _parse_args(body)
 
 
-def _parse_args(body: bytes) -> ExtenderArgs:
+def _parse_args(body: bytes | LargeBody) -> ExtenderArgs:
     envelope = _envelope(body)
-    pod = _pod(envelope)
+    pod, size = _pod(envelope), len(body) if isinstance(body, bytes) else body.size
     if envelope.get("NodeNames") is not None:
         names = fields.sequence(envelope, "NodeNames")
         try:
             "".join(names)  # The quickest way to check every element.
         except TypeError as error:
             raise Malformed(f"NodeNames: expected a list of strings ({error})") from None
-        return ExtenderArgs(pod, names, None)
+        check_count(len(names))
+        return ExtenderArgs(pod, names, None, size)
     if envelope.get("Nodes") is None:
         raise Malformed("NodeNames or Nodes: one is required")
-    whole = fields.sections(fields.section(envelope, "Nodes"), "items")
-    return ExtenderArgs(pod, [fields.required(fields.section(node, "metadata"), "name") for node in whole], whole)
+    listed = fields.section(envelope, "Nodes")
+    whole = fields.sections(listed, "items") if isinstance(body, bytes) else fields.sequence(listed, "items")
+    return ExtenderArgs(pod, [fields.required(fields.section(node, "metadata"), "name") for node in whole], whole, size)
 
 
 _parse_last_args = lru_cache(1)(_parse_args)
 """When filter has passed every node, prioritize is sent the very same bytes."""
 
 
-def parse_binding(body: bytes) -> Binding:
+def parse_binding(body: bytes | LargeBody) -> Binding:
     envelope = _envelope(body)
-    return Binding(*(_name(envelope, key) for key in ("PodNamespace", "PodName", "PodUID", "Node")))
+    return Binding(*(checked_name(envelope, key) for key in ("PodNamespace", "PodName", "PodUID", "Node")))
 
 
-def parse_preemption(body: bytes) -> Preemption:
+def parse_preemption(body: bytes | LargeBody) -> Preemption:
     envelope = _envelope(body)
-    found = {}
     offered = fields.section(envelope, "NodeNameToMetaVictims") or fields.section(envelope, "NodeNameToVictims")
-    for node in offered:
-        victims = fields.section(offered, node)
-        uids = [
-            fields.text(pod, "UID") or fields.required(fields.section(pod, "metadata"), "uid")
-            for pod in fields.sections(victims, "Pods")
-        ]
-        found[node] = Victims(uids, fields.integer(victims, "NumPDBViolations"))
+    found = {node: parse_victims(fields.section(offered, node)) for node in offered}
     return Preemption(_pod(envelope), found)
+
+
+def parse_victims(raw: Json) -> Victims:
+    uids = [
+        fields.text(pod, "UID") or fields.required(fields.section(pod, "metadata"), "uid")
+        for pod in fields.sections(raw, "Pods")
+    ]
+    return Victims(uids, fields.integer(raw, "NumPDBViolations"))
 
 
 def filter_reply(args: ExtenderArgs, passed: list[str], **failures: dict[str, str]) -> Json:
@@ -123,15 +163,24 @@ def preempt_reply(victims: dict[str, Victims]) -> Json:
     }
 
 
-def _envelope(body: bytes) -> Json:
-    """Go matches these keys without regard to case."""
+def check_count(items: int) -> None:
+    if items > MAX_ITEMS:
+        raise TooLarge(f"the body lists more than the limit of {MAX_ITEMS:,} nodes or victims")
+
+
+def decode(encoded: bytes) -> Any:
     try:
-        envelope: Any = orjson.loads(body)
+        return orjson.loads(encoded)
     except orjson.JSONDecodeError as error:
         raise Malformed(f"the body is not valid JSON: {error}") from None
+
+
+def _envelope(body: bytes | LargeBody) -> Json:
+    """Go matches these keys without regard to case."""
+    envelope = body.envelope if isinstance(body, LargeBody) else decode(body)
     if not isinstance(envelope, dict):
         raise fields.unexpected("the body", "an object", envelope)
-    return {_KEYS[key.lower()]: value for key, value in envelope.items() if key.lower() in _KEYS}
+    return {KEYS[key.lower()]: value for key, value in envelope.items() if key.lower() in KEYS}
 
 
 def _pod(envelope: Json) -> Pod:
@@ -143,7 +192,7 @@ def _pod(envelope: Json) -> Pod:
         raise Malformed(f"Pod: {error}") from None
 
 
-def _name(envelope: Json, key: str) -> str:
+def checked_name(envelope: Json, key: str) -> str:
     value = envelope.get(key)
     if not isinstance(value, str) or not _NAME.fullmatch(value):
         raise fields.unexpected(key, "a Kubernetes name", value)

@@ -4,6 +4,7 @@ clientConnection:
   kubeconfig: /etc/kubernetes/scheduler.conf
 leaderElection:
   leaderElect: true
+podMaxBackoffSeconds: 5
 profiles:
 - schedulerName: default-scheduler
 extenders:

@@ -3,12 +3,11 @@
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-from policy.model import pod_resources, quantity
+from policy.model import features, pod_resources, quantity
 from policy.model.claim_statuses import ClaimStatus
+from policy.model.features import LATEST_MINOR
 from policy.model.pod_resources import Container, PodResources, StatusResources
 from policy.model.quantity import MILLI, NANO, Amounts
-
-LATEST_MINOR = 37
 
 
 def total(
@@ -39,7 +38,7 @@ def _total(
 ) -> Amounts:
     if not status_resources:
         amounts = quantity.total((_requested(resources), dict(seen)))
-    elif minor < LATEST_MINOR:
+    elif not features.of(minor).resizes_whole_pods:
         amounts = quantity.total(
             (pod_resources.peak(resources.containers, lambda c: _most(c, status_resources)), dict(seen))
         )

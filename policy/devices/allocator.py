@@ -5,7 +5,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from policy.devices import capacity
-from policy.devices.pools import CounterSet, DeviceInfo, DeviceUse, Expired, OutOfTime, Pool, SliceInfo
+from policy.devices.pools import (
+    CounterSet,
+    DeviceInfo,
+    DeviceUse,
+    Expired,
+    Match,
+    OutOfTime,
+    Pool,
+    SliceInfo,
+    match_in_process,
+)
 from policy.model import matching, quantity
 from policy.model.claims import ClaimKey, DeviceResult
 from policy.model.classes import DeviceClass
@@ -62,6 +72,7 @@ class Allocator:
     classes: Mapping[str, DeviceClass]
     node_devices: NodeDevices
     expired: Expired
+    match: Match = match_in_process
     _chosen: list[_Choice] = field(default_factory=list)
     _candidates: dict[Request, list[_Candidate]] = field(default_factory=dict)
     _spent: dict[Pool, dict[CounterSet, Amounts]] = field(default_factory=dict)
@@ -128,7 +139,7 @@ class Allocator:
         expressions = device_class.selectors + request.selectors
         for slice_info in self.node_devices.slice_infos:
             pool = slice_info.pool
-            items, doubtful = slice_info.device_set.select(expressions, self.expired)
+            items, doubtful = slice_info.device_set.select(expressions, self.expired, self.match)
             if everything and doubtful:
                 raise SearchLimitExceeded
             for device_info in items if pool.valid else ():

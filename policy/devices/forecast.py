@@ -4,16 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, permutations
 from typing import NamedTuple
 
-from policy.devices import allocator, capacity, health
+from policy.devices import allocator, capacity, health, pools
 from policy.devices.allocator import AllocatedDevice, Allocator, NodeDevices, SearchLimitExceeded, Solution
-from policy.devices.pools import DeviceInfo, Expired, SliceInfo
+from policy.devices.pools import DeviceInfo, Expired, Match, SliceInfo
+from policy.model import features
 from policy.model.classes import DeviceClass
 from policy.model.requests import ClaimSpec, Request
 
 MAX_SOLUTIONS = 24
 MAX_UNORDERED_SLICES = 4
-FIRST_ORDERED_MINOR = 36
-"""Before 1.36 the allocator walks pools and slices in no particular order."""
 
 SELECTOR, ORDER, SEARCH_LIMIT = "selector", "order", "bound"
 
@@ -32,6 +31,7 @@ class Forecaster(NamedTuple):
     classes: Mapping[str, DeviceClass]
     minor: int
     expired: Expired
+    match: Match = pools.match_in_process
 
     def representatives(self, slice_infos: Sequence[SliceInfo]) -> Solution | None:
         """Devices that cost what the real pick will, when no search could change the verdict.
@@ -75,11 +75,12 @@ class Forecaster(NamedTuple):
         if not all(claim.understood for claim in self.claims):
             return Forecast((), SEARCH_LIMIT, open=True)
         forecast = self._search_in_order(node_devices)
-        if self.minor >= FIRST_ORDERED_MINOR or forecast.open:
+        version = features.of(self.minor)
+        if version.sorts_slices or forecast.open:
             return forecast
         slice_infos = [slice_info for slice_info in node_devices.slice_infos if self._serves(slice_info)]
-        if self.minor == 34 and not all(slice_info.pool.valid for slice_info in slice_infos):
-            return Forecast(forecast.solutions, ORDER, open=True)  # 1.34 allocates from incomplete pools.
+        if version.allocates_from_incomplete_pools and not all(slice_info.pool.valid for slice_info in slice_infos):
+            return Forecast(forecast.solutions, ORDER, open=True)
         if len(slice_infos) < 2 or not forecast.solutions:
             return forecast
         if len(slice_infos) > MAX_UNORDERED_SLICES:
@@ -98,8 +99,9 @@ class Forecaster(NamedTuple):
     def _search_in_order(self, node_devices: NodeDevices) -> Forecast:
         """A solution that rests on a doubtful selector may not be one, so the search goes on past it."""
         found: list[Solution] = []
+        search = Allocator(self.claims, self.classes, node_devices, self.expired, self.match)
         try:
-            for solution, doubtful in Allocator(self.claims, self.classes, node_devices, self.expired).solutions():
+            for solution, doubtful in search.solutions():
                 found.append(solution)
                 if not doubtful:
                     return Forecast(tuple(found), SELECTOR if len(found) > 1 else "")
@@ -119,7 +121,7 @@ class Forecaster(NamedTuple):
         device_class = self.classes.get(request.device_class)
         if not device_class:
             return ()
-        return slice_info.device_set.select(device_class.selectors + request.selectors, self.expired).items
+        return slice_info.device_set.select(device_class.selectors + request.selectors, self.expired, self.match).items
 
 
 def _devices(solution: Solution) -> tuple[object, ...]:

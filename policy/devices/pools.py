@@ -5,10 +5,12 @@ identical slices share it, and with it every selector result. What is particular
 who uses its devices and what is reported about them, is kept sparsely on the `Pool`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
+
+from cachetools import FIFOCache
 
 from policy.devices import health, rules, selectors
 from policy.devices.health import Finding
@@ -28,6 +30,20 @@ Expired = Callable[[], bool]
 
 class OutOfTime(Exception):
     """The work done so far is cached, so the next call gets further."""
+
+
+Match = Callable[[Sequence[str], Sequence[Device], Expired], list[bool | None]]
+"""Says, for each device, whether all the selectors select it. None is "cannot tell". It may raise OutOfTime."""
+
+
+def match_in_process(expressions: Sequence[str], devices: Sequence[Device], expired: Expired) -> list[bool | None]:
+    """Nothing can interrupt one evaluation, so this is not for tenants' selectors."""
+    answers = []
+    for device in devices:
+        if expired():
+            raise OutOfTime
+        answers.append(selectors.match_all(expressions, device))
+    return answers
 
 
 class DeviceInfo(NamedTuple):
@@ -65,7 +81,7 @@ class DeviceSet:
     per_device_reach: bool = field(init=False)
     binds_late: bool = field(init=False)
     faulty: tuple[str, ...] = field(init=False)
-    _selections: dict[tuple[str, ...], Selection] = field(default_factory=dict)
+    _selections: FIFOCache[tuple[str, ...], Selection] = field(default_factory=lambda: FIFOCache(_MAX_SELECTIONS))
 
     def __post_init__(self) -> None:
         self.by_name = {device_info.device.name: device_info for device_info in self.items}
@@ -75,21 +91,14 @@ class DeviceSet:
             device_info.device.name for device_info in self.items if device_info.findings and device_info.fault
         )
 
-    def select(self, expressions: tuple[str, ...], expired: Expired) -> Selection:
+    def select(self, expressions: tuple[str, ...], expired: Expired, match: Match = match_in_process) -> Selection:
         if (known := self._selections.get(expressions)) is not None:
             return known
-        items, doubtful = [], []
-        for device_info in self.items:
-            if expired():
-                raise OutOfTime
-            answer = selectors.match_all(expressions, device_info.device)
-            if answer is not False:
-                items.append(device_info)
-            if answer is None:
-                doubtful.append(device_info.device.name)
-        if len(self._selections) >= _MAX_SELECTIONS:
-            self._selections.clear()
-        selection = self._selections[expressions] = Selection(tuple(items), tuple(doubtful))
+        answers = list(zip(self.items, match(expressions, [info.device for info in self.items], expired), strict=True))
+        selection = self._selections[expressions] = Selection(
+            tuple([info for info, answer in answers if answer is not False]),
+            tuple([info.device.name for info, answer in answers if answer is None]),
+        )
         return selection
 
 

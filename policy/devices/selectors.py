@@ -1,11 +1,15 @@
-"""Evaluates CEL device selectors. An answer of None means "cannot tell", never "no"."""
+"""Evaluates CEL device selectors. An answer of None means "cannot tell", never "no".
+
+Nothing here bounds the time that one evaluation takes, so the extender runs tenants' selectors in another process.
+"""
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
 
+from cachetools import FIFOCache
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_bindings, ext_lists, ext_optional, ext_strings
 
@@ -33,47 +37,57 @@ _TOKEN = re.compile(
 )
 
 
+Reads = tuple[tuple[str, str], ...] | None
+"""The attributes and capacities that decide a selector's answer. None unless its text shows them all."""
+
+
 @dataclass(slots=True)
 class Program:
+    """A compiled selector, and its answers so far."""
+
     compiled: Any
     """None if `problem` says why not."""
     problem: str = ""
-    reads: tuple[tuple[str, str], ...] | None = None
-    """The attributes and capacities that decide the answer, where the text shows them all."""
-    answers: dict[Hashable, bool | None] = field(default_factory=dict)
+    reads: Reads = None
+    answers: MutableMapping[Hashable, bool | None] = field(default_factory=lambda: FIFOCache(_MAX_ANSWERS))
 
     def matches(self, device: Device) -> bool | None:
-        if self.compiled is None:
-            return None
-        key = self._key(device)
+        key = answer_key(device, self.reads)
         if key not in self.answers:
-            if len(self.answers) >= _MAX_ANSWERS:
-                self.answers.clear()
-            self.answers[key] = self._evaluate(device)
+            self.answers[key] = self.evaluate(device)
         return self.answers[key]
 
-    def _key(self, device: Device) -> Hashable:
-        """Devices that differ only in what the expression ignores, such as a UUID, share an answer."""
-        if self.reads is None:
-            return device
-        key: list[object] = [device.driver, device.shareable]
-        for where, name in self.reads:
-            if where == "attributes":
-                value = device.attributes.get(name)
-                key += (value, tuple(map(type, value)) if isinstance(value, tuple) else type(value))
-            else:
-                key += (
-                    device.capacity.get(name),
-                    device.capacity.get(name.removeprefix(f"{device.driver}/")),
-                )
-        return tuple(key)
-
-    def _evaluate(self, device: Device) -> bool | None:
+    def evaluate(self, device: Device) -> bool | None:
+        if self.compiled is None:
+            return None
         try:
             result = self.compiled.eval(data={"device": _variable(device)})
         except RuntimeError:  # The iteration budget.
             return None
         return bool(result.value()) if result.type() == cel.Type.BOOL else None
+
+
+def answer_key(device: Device, reads: Reads) -> Hashable:
+    """Equal for devices that differ only in what the selector ignores, such as a UUID."""
+    if reads is None:
+        return device
+    key: list[object] = [device.driver, device.shareable]
+    for where, name in reads:
+        if where == "attributes":
+            value = device.attributes.get(name)
+            key += (value, tuple(map(type, value)) if isinstance(value, tuple) else type(value))
+        else:
+            key += (device.capacity.get(name), device.capacity.get(name.removeprefix(f"{device.driver}/")))
+    return tuple(key)
+
+
+def reduced(device: Device, reads: Reads) -> Device:
+    """The device with only what the selector can see, which is quicker to send and to evaluate."""
+    attributes, capacity = device.attributes, device.capacity
+    if reads is not None:
+        attributes = {name: attributes[name] for where, name in reads if where == "attributes" and name in attributes}
+        capacity = {n: c for n, c in capacity.items() if ("capacity", slices.qualify(device.driver, n)) in reads}
+    return Device(device.driver, device.name, attributes, capacity, device.shareable)
 
 
 def match_all(expressions: Iterable[str], device: Device) -> bool | None:
@@ -108,7 +122,7 @@ def _default_to_empty(token: re.Match[str]) -> str:
     return f"device.{token['map']}[?{token['domain']}].orValue(dyn({{}}))" if token["map"] else token[0]
 
 
-def _reads(tokens: list[re.Match[str]]) -> tuple[tuple[str, str], ...] | None:
+def _reads(tokens: list[re.Match[str]]) -> Reads:
     reads = []
     for token in tokens:
         name = token["name"] or token["key"]

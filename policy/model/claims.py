@@ -111,7 +111,7 @@ def _result(raw: Json, spec: ClaimSpec) -> DeviceResult:
 
 @fields.shared(1024)
 def _parse_consumed(raw: Json) -> Amounts:
-    return quantity.read_all(raw, "consumedCapacity")
+    return quantity.read_all_clamped(raw, "consumedCapacity")
 
 
 def _device_status(raw: Json) -> DeviceStatus:

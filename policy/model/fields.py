@@ -10,12 +10,15 @@ from sys import intern
 from typing import Any, TypeVar
 
 import orjson
+from cachetools import LRUCache
 
 Json = dict[str, Any]
 T = TypeVar("T")
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SMALL_BYTES = 2048
+_LARGE_CACHE_BYTES = 8 * 2**20
 
 
 class Malformed(ValueError):
@@ -105,20 +108,33 @@ def shared(size: int) -> Callable[[Callable[[Json], T]], Callable[[Json], T]]:
     """Makes a parser return the same object for the same JSON, so results must never be changed.
 
     Replicas of a workload, and nodes of one type, then share their descriptions: that saves the
-    parsing and the memory, and lets later caches key on identity.
+    parsing and the memory, and lets later caches key on identity. Large inputs are bounded by their
+    bytes as well as by `size`, since a tenant chooses how large a pod is.
     """
+
+    share = _LARGE_CACHE_BYTES // size
 
     def decorate(parse: Callable[[Json], T]) -> Callable[[Json], T]:
         @lru_cache(size)
-        def parse_once(encoded: bytes) -> T:
+        def parse_small(encoded: bytes) -> T:
             return parse(orjson.loads(encoded))
+
+        large: LRUCache[bytes, tuple[T, int]] = LRUCache(_LARGE_CACHE_BYTES, getsizeof=lambda kept: kept[1])
+
+        def parse_large(encoded: bytes) -> T:
+            if not (kept := large.get(encoded)):
+                kept = large[encoded] = (
+                    parse(orjson.loads(encoded)),
+                    max(min(len(encoded), _LARGE_CACHE_BYTES), share),
+                )
+            return kept[0]
 
         def parse_shared(raw: Json) -> T:
             try:
                 encoded = orjson.dumps(raw)
             except orjson.JSONEncodeError as error:
                 raise Malformed(f"not a Kubernetes object: {error}") from None
-            return parse_once(encoded)
+            return (parse_small if len(encoded) <= _SMALL_BYTES else parse_large)(encoded)
 
         return parse_shared
 

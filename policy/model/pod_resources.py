@@ -122,8 +122,8 @@ def _parse_status_resources(raw: Json) -> StatusResources:
 
 
 def _allocated(status: Json) -> Amounts:
-    return quantity.read_all(status, "allocatedResources")
+    return quantity.read_all_clamped(status, "allocatedResources")
 
 
 def _actuated(status: Json) -> Amounts:
-    return quantity.read_all(fields.section(status, "resources"), "requests")
+    return quantity.read_all_clamped(fields.section(status, "resources"), "requests")

@@ -53,9 +53,14 @@ def parse_template(raw: Json) -> Template:
     return Template(fields.namespace(metadata), fields.required(metadata, "name"), parse_spec(spec))
 
 
-@fields.shared(4096)
 def parse_spec(raw: Json) -> ClaimSpec:
+    """Leaves out `config`, which is the driver's own and may be any JSON."""
     devices = fields.section(raw, "devices")
+    return _parse_devices({"requests": devices.get("requests"), "constraints": devices.get("constraints")})
+
+
+@fields.shared(4096)
+def _parse_devices(devices: Json) -> ClaimSpec:
     requests = [_alternatives(request) for request in fields.sections(devices, "requests")]
     constraints = tuple(map(_constraint, fields.sections(devices, "constraints")))
     understood = all(c.attribute for c in constraints) and all(
@@ -87,7 +92,7 @@ def _request(name: str, raw: Json) -> Request:
         fields.required(raw, "deviceClassName"),
         None if raw.get("allocationMode") == "All" else count,
         classes.parse_selectors(raw),
-        tuple(quantity.read_all(fields.section(raw, "capacity"), "requests").items()),
+        tuple(quantity.read_all_clamped(fields.section(raw, "capacity"), "requests").items()),
         matching.parse_tolerations(raw),
         fields.flag(raw, "adminAccess"),
     )

@@ -165,13 +165,17 @@ def _parse_capacities(raw: Json) -> dict[str, Capacity]:
 def _capacity(raw: Json) -> Capacity:
     policy = fields.section(raw, "requestPolicy")
     bounds = fields.section(policy, "validRange")
-    values = (quantity.read({"validValues": v}, "validValues") for v in fields.sequence(policy, "validValues"))
+    values = (quantity.read_clamped({"validValues": v}, "validValues") for v in fields.sequence(policy, "validValues"))
     return Capacity(
-        quantity.read(raw, "value"),
-        quantity.read_optional(policy, "default"),
+        quantity.read_clamped(raw, "value"),
+        _optional(policy, "default"),
         tuple(sorted(values)),
-        *(quantity.read_optional(bounds, key) for key in ("min", "max", "step")),
+        *(_optional(bounds, key) for key in ("min", "max", "step")),
     )
+
+
+def _optional(raw: Json, key: str) -> int | None:
+    return None if raw.get(key) is None else quantity.read_clamped(raw, key)
 
 
 def _counters(raw: Json, key: str, name_key: str) -> tuple[tuple[str, Amounts], ...]:
@@ -183,4 +187,4 @@ def _counters(raw: Json, key: str, name_key: str) -> tuple[tuple[str, Amounts], 
 
 @fields.shared(1024)
 def _parse_counter_values(raw: Json) -> Amounts:
-    return {name: quantity.read(fields.section(raw, name), "value") for name in raw}
+    return {name: quantity.read_clamped(fields.section(raw, name), "value") for name in raw}

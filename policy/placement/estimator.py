@@ -7,6 +7,7 @@ from policy.accounting.charges import Find
 from policy.devices.allocator import AllocatedDevice, Solution
 from policy.devices.pools import Expired
 from policy.model import matching
+from policy.model.caches import BoundedDict
 from policy.model.claims import Claim
 from policy.model.classes import DeviceClass
 from policy.model.pods import EXTENDED
@@ -42,17 +43,14 @@ class CostEstimator:
             for use in demand.claims
             if use.claim.results is not None
         ]
-        self._known: dict[NodeForecast, Outcomes] = {}
+        self._known: BoundedDict[NodeForecast, Outcomes] = BoundedDict(forecast_cache.MAX_REMEMBERED)
 
     def estimates(self, node_infos: Sequence[NodeInfo], expired: Expired) -> list[Outcomes]:
-        node_forecasts = (
-            self._forecasts.node_forecasts(node_infos, expired) if self._new or self._demand.backed else [_NOTHING_NEW]
-        )
         known = self._known.get
-        if node_forecasts and node_forecasts.count(node_forecasts[0]) == len(node_forecasts):
-            estimates = [known(node_forecasts[0]) or self._estimate(node_forecasts[0])] * len(node_infos)
+        if self._new or self._demand.backed:
+            estimates = [known(f) or self._estimate(f) for f in self._forecasts.node_forecasts(node_infos, expired)]
         else:
-            estimates = [known(node_forecast) or self._estimate(node_forecast) for node_forecast in node_forecasts]
+            estimates = [known(_NOTHING_NEW) or self._estimate(_NOTHING_NEW)] * len(node_infos)
         for (claim, _, _), _ in self._allocated:
             if claim.reach is not None:
                 estimates = [self._within_reach(claim, *pair) for pair in zip(node_infos, estimates, strict=True)]
@@ -73,8 +71,6 @@ class CostEstimator:
             obstacle = self._price(node_forecast, node_forecast.fallback)
             lack = verdict.refuse(self._price(node_forecast, None).cost, Reason.NO_DEVICES, self._lack(node_forecast))
             options.append(obstacle if node_forecast.fallback and obstacle.reason else lack)
-        if len(self._known) > forecast_cache.MAX_REMEMBERED:
-            self._known.clear()
         outcomes = self._known[node_forecast] = tuple(sorted(options, key=lambda option: option.reason is not None))
         return outcomes
 

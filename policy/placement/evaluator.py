@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from policy.accounting.quota import QuotaLine
 from policy.devices.pools import Expired
+from policy.placement import verdict
 from policy.placement.estimator import CostEstimator
 from policy.placement.node_info import NodeInfo
-from policy.placement.verdict import Outcomes, Verdict
+from policy.placement.verdict import Outcomes, Reason, Verdict
 
 
 def never() -> bool:
@@ -57,6 +58,8 @@ class Evaluator:
 
 def _best(outcomes: Outcomes, node_info: NodeInfo) -> Verdict:
     """The first option that fits, else the first that evictions could make fit, else the first."""
+    if node_info.closed:
+        return verdict.refuse(outcomes[0].cost, Reason.UNREADABLE, min(node_info.closed.values()))
     best, free = outcomes[0], node_info.free
     for option in outcomes:
         if option.reason is None:

@@ -2,19 +2,20 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import NamedTuple
+
+from cachetools import FIFOCache
 
 from policy.devices import forecast
 from policy.devices.allocator import AllocatedDevice, Solution
 from policy.devices.forecast import Forecaster
-from policy.devices.pools import Expired, OutOfTime
+from policy.devices.pools import Expired, Match, OutOfTime, match_in_process
+from policy.model.caches import BoundedDict
 from policy.model.classes import DeviceClass
 from policy.model.requests import ClaimSpec, Request
 from policy.placement.node_info import NodeInfo
 
 MAX_REMEMBERED = 20_000
-_LAYOUT = attrgetter("layout")
 
 
 class NewClaims(NamedTuple):
@@ -40,60 +41,61 @@ class NodeForecast:
 
 
 class ForecastCache:
-    """Unless `exact`, it takes the scheduler's word that devices are free, and searches only where the pick
-    could change the verdict. Nodes whose picks cost the same then share a prospect, which names one's devices.
+    """The forecasts for one set of new claims, each kept until its node's devices change.
+
+    Unless `exact`, it takes the scheduler's word that devices are free, and searches only where the pick could
+    change the verdict. Nodes whose picks cost the same then share a forecast, which names the devices of one.
     """
 
-    def __init__(self, new_claims: NewClaims, classes: Mapping[str, DeviceClass], minor: int, exact: bool) -> None:
+    def __init__(
+        self,
+        new_claims: NewClaims,
+        classes: Mapping[str, DeviceClass],
+        minor: int,
+        exact: bool,
+        match: Match = match_in_process,
+    ) -> None:
         self._new_claims, self._classes, self._minor, self._exact = new_claims, classes, minor, exact
-        self._by_layout: dict[object, NodeForecast | None] = {}  # None: this kind of room has to be searched.
-        self._by_generation: dict[int, NodeForecast] = {}
-        self._generations: dict[str, int] = {}
-        self._by_cost: dict[Hashable, NodeForecast] = {}
+        self._match = match
+        self._by_layout: BoundedDict[object, NodeForecast | None] = BoundedDict(MAX_REMEMBERED)
+        """None for a layout on which each node has to be searched."""
+        self._by_generation: BoundedDict[int, NodeForecast] = BoundedDict(MAX_REMEMBERED)
+        self._generations: FIFOCache[str, int] = FIFOCache(MAX_REMEMBERED)
+        self._by_cost: FIFOCache[Hashable, NodeForecast] = FIFOCache(MAX_REMEMBERED)
 
     def node_forecasts(self, node_infos: Sequence[NodeInfo], expired: Expired) -> list[NodeForecast]:
         alike, searched = self._by_layout.get, self._by_generation.get
-        common = set(map(alike, map(_LAYOUT, node_infos)))
-        if len(common) == 1 and (everywhere := common.pop()):
-            return [everywhere] * len(node_infos)
-        return [
-            alike(node_info.layout) or searched(node_info.generation) or self._forecast(node_info, expired)
-            for node_info in node_infos
-        ]
+        return [alike(n.layout) or searched(n.generation) or self._forecast(n, expired) for n in node_infos]
 
     def _forecast(self, node_info: NodeInfo, expired: Expired) -> NodeForecast:
-        for memo in (self._by_layout, self._by_generation, self._generations, self._by_cost):
-            if len(memo) > MAX_REMEMBERED:
-                memo.clear()
         specs, backed, has_extended_claim = self._new_claims
         served = tuple([request for request in backed if not node_info.node.allocatable.get(request.name)])
         if served and not has_extended_claim:
             specs += (ClaimSpec(tuple((request,) for request in served)),)
-        forecaster = Forecaster(specs, self._classes, self._minor, expired)
+        forecaster, devices = (
+            Forecaster(specs, self._classes, self._minor, expired, self._match),
+            node_info.node_devices,
+        )
         try:
             if not self._exact and node_info.layout not in self._by_layout:
-                representatives = forecaster.representatives(node_info.node_devices.slice_infos)
-                self._by_layout[node_info.layout] = (
-                    None if representatives is None else self._share(NodeForecast(served, specs, (representatives,)))
-                )
+                alike = forecaster.representatives(devices.slice_infos)
+                shared = None if alike is None else self._share(NodeForecast(served, specs, (alike,)))
+                self._by_layout[node_info.layout] = shared
             if node_forecast := self._by_layout.get(node_info.layout):
                 return node_forecast
             if expired():
                 raise OutOfTime
-            solutions, doubt, is_open = forecaster.search(node_info.node_devices)
+            solutions, doubt, is_open = forecaster.search(devices)
             if is_open:
-                fallback = forecaster.representatives(node_info.node_devices.slice_infos) if self._exact else None
+                fallback = forecaster.representatives(devices.slice_infos) if self._exact else None
             else:
-                fallback = None if solutions else forecaster.obstacle(node_info.node_devices)
+                fallback = None if solutions else forecaster.obstacle(devices)
         except OutOfTime:
             return self._share(NodeForecast(served, specs, (), forecast.SEARCH_LIMIT, open=True))
         node_forecast = self._share(NodeForecast(served, specs, solutions, doubt, is_open, fallback))
-        if node_info.generation:
+        if generation := node_info.generation:
             self._by_generation.pop(self._generations.get(node_info.node.name, 0), None)
-            self._by_generation[node_info.generation], self._generations[node_info.node.name] = (
-                node_forecast,
-                node_info.generation,
-            )
+            self._by_generation[generation], self._generations[node_info.node.name] = node_forecast, generation
         return node_forecast
 
     def _share(self, node_forecast: NodeForecast) -> NodeForecast:

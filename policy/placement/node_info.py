@@ -1,7 +1,7 @@
 """One node's account: what it has, who holds it, and which devices it reaches."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
@@ -67,6 +67,8 @@ class NodeInfo:
     """The LeastAllocated score before the next pod."""
     free_size: float = 0
     """A pod whose `dominant_size` is less than this certainly fits."""
+    closed: dict[Hashable, str] = field(default_factory=dict)
+    """A message for each object on the node that we cannot read. While there is one, nothing fits."""
 
     def add(self, pod_info: PodInfo) -> None:
         """Call `recompute` before `free` or `base_score` is next read."""
@@ -91,7 +93,8 @@ class NodeInfo:
         free["pods"] = allocatable.get("pods", _NO_POD_LIMIT) - len(self.holders) * NANO
         for name in self.reserve:
             free[name] = free.get(name, 0) - self.kept(name)
-        self.free_size = min([free.get(n, 0) / unit for n, unit in _UNITS.items()]) if free["pods"] >= NANO else 0
+        usable = free["pods"] >= NANO and not self.closed
+        self.free_size = min([free.get(n, 0) / unit for n, unit in _UNITS.items()]) if usable else 0
 
     def kept(self, resource: str) -> int:
         """What is left of the reserve for DaemonSet pods."""

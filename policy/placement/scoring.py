@@ -29,6 +29,8 @@ def scores(node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring:
         )
         for node_info, verdict in zip(node_infos, verdicts, strict=True)
     ]
+    if points and not 0 <= min(points) <= max(points) <= TOP_SCORE:  # A pod has landed since the verdicts were made.
+        points = [min(max(score, 0), TOP_SCORE) for score in points]
     if len({verdict.cost.healthy for verdict in set(verdicts) if not verdict.reason}) < 2:
         return points
     return [

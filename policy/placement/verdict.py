@@ -22,6 +22,7 @@ class Reason(StrEnum):
     DEVICE_UNHEALTHY = "DeviceUnhealthy"
     NO_DEVICES = "NoDevices"
     QUOTA_EXCEEDED = "QuotaExceeded"
+    UNREADABLE = "Unreadable"
 
 
 # The scheduler groups nodes by message and requeues the pod whenever the text changes,
@@ -33,6 +34,7 @@ _SUMMARIES = {
     Reason.DEVICE_TAINTED: "a claimed device has a taint that the claim does not tolerate",
     Reason.DEVICE_UNHEALTHY: "a claimed device is unhealthy",
     Reason.NO_DEVICES: "the claims cannot be allocated here",
+    Reason.UNREADABLE: "the node is closed, as an object on it cannot be read",
 }
 UNKNOWN_NODE = "Node not yet in the ledger, counting claims"
 OUR_SUMMARY = re.compile("|".join((", counting claims", *(f"{reason}: " for reason in _SUMMARIES))))

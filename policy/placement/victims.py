@@ -40,6 +40,8 @@ class Planner:
     evicting: Collection[str] = ()
     """UIDs of pods that have been, or are about to be, evicted, although the cache may not show it."""
     may_evict: bool = True
+    spending: Collection[Pod] = ()
+    """Pods whose removal will come out of the budgets, which do not show that yet."""
 
     def plan(self, node_info: NodeInfo, expired: Expired = never) -> Plan | None:
         """None unless the pod will fit afterwards and the budgets allow every eviction."""
@@ -65,6 +67,11 @@ class Planner:
             if verdict.reason is None:
                 return Plan(node_info.node.name, tuple(victim.pod for victim in victims), going, verdict.cost)
         return None
+
+    def could_free(self, node_info: NodeInfo) -> bool:
+        """False if nobody on the node could leave for this pod. Far quicker than `plan`."""
+        priority = self.pod.attributes.priority
+        return any(h.pod.attributes.priority < priority or uid in self.evicting for uid, h in node_info.holders.items())
 
     def leaving(self, node_info: NodeInfo) -> list[PodInfo]:
         """Those on their way out whose room this pod may count on."""
@@ -107,19 +114,25 @@ class Planner:
 
     def _within_budgets(self, pod_infos: Iterable[PodInfo]) -> list[PodInfo]:
         """Those that the Eviction API would let go, if asked in this order."""
-        spent: Counter[Budget] = Counter()
+        spent = Counter(budget for pod in self.spending for budget in self._budgets_of(pod) if _spends(pod, budget))
         allowed = []
         for pod_info in pod_infos:
-            pod = pod_info.pod
-            budgets = [] if pod.phase == "Pending" else [b for b in self.budgets if _guards(b, pod)]
+            budgets = self._budgets_of(pod_info.pod)
             if len(budgets) > 1:
                 continue
-            if budgets and (pod.ready or not budgets[0].frees_unready):
+            if budgets and _spends(pod_info.pod, budgets[0]):
                 if spent[budgets[0]] >= budgets[0].allowed:
                     continue
                 spent[budgets[0]] += 1
             allowed.append(pod_info)
         return allowed
+
+    def _budgets_of(self, pod: Pod) -> list[Budget]:
+        return [] if pod.phase == "Pending" else [budget for budget in self.budgets if _guards(budget, pod)]
+
+
+def _spends(pod: Pod, budget: Budget) -> bool:
+    return pod.ready or not budget.frees_unready
 
 
 def _curable(verdict: Verdict) -> bool:

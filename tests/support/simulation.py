@@ -8,11 +8,9 @@ import json
 from itertools import count
 
 from extender.cache.cluster import Cluster
-from extender.cache.desk import Desk
-from extender.controllers.nominating import Nominator
-from extender.controllers.preemption import Preemptor
-from extender.controllers.waking import Waker
+from extender.controllers.pending import PendingPodController
 from extender.kube.errors import ApiError
+from extender.queue.pending import PendingPods
 from extender.sandbox import objects
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics
@@ -50,27 +48,25 @@ class Simulation:
 
     def restart(self):
         self.cache, self._unsent = Cluster(self.policy), []
-        self.desk, readiness = Desk(self.cache, lambda: self.now), AlwaysReady()
-        metrics, events = Metrics(), Events(None)
+        self.pending = PendingPods(self.cache, lambda: self.now)
         for raw in self.objects.values():
             self._deliver(raw, deleted=False)
-        self.context = Context(self, self.desk, readiness, metrics, events, None)
-        nominator = Nominator(self, self.desk, metrics)
-        preemptor = Preemptor(self, self.desk, readiness, nominator, events, metrics)
-        self.waker = Waker(self, self.desk, readiness, nominator, preemptor)
-        self.desk.resume()
+        readiness, metrics, events = AlwaysReady(), Metrics(), Events(None)
+        self.context = Context(self, self.pending, readiness, metrics, events, None)
+        self.loop = PendingPodController(self, self.pending, readiness, events, metrics).loop()
+        self.pending.resume()
 
     async def run(self, seconds=0.0):
         end = self.now + seconds
         while True:
-            for _ in range(3):
-                await self.waker._round()
+            for _ in range(4):
+                await self.loop.run_round()
             if self.now >= end:
                 return
             self.now += STEP_SECONDS
 
     def held_nodes(self, name):
-        return list(self.desk.holds.of(name))
+        return list(self.pending.nominated.of(name))
 
     # The objects. A pod's UID is its name.
 

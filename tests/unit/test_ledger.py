@@ -6,8 +6,8 @@ import random
 import pytest
 
 from extender.cache.cluster import Cluster
-from extender.cache.desk import Desk
 from extender.cli import devices, nodes
+from extender.queue.pending import PendingPods
 from extender.sandbox import objects
 from policy.config import settings
 from policy.model import claim_statuses, kinds
@@ -83,10 +83,10 @@ PROBE = kinds.POD.parse(objects.pod("probe", 1, claims=["probe"]))
 PROBE_CLAIM = kinds.CLAIM.parse(objects.claim("probe", objects.request(DRIVER)))
 
 
-def summary(desk):
-    cluster = desk.cluster
+def summary(pending):
+    cluster = pending.cluster
     node_infos = [node_info for _, node_info in sorted(cluster.ledger.node_infos.items())]
-    verdicts = desk.evaluator(PROBE, [PROBE_CLAIM]).verdicts(node_infos)
+    verdicts = pending.evaluators.for_pod(PROBE, [PROBE_CLAIM]).verdicts(node_infos)
     return {
         "nodes": [nodes.describe(node_info) for node_info in node_infos],
         "free": [node_info.free for node_info in node_infos],
@@ -102,25 +102,25 @@ def summary(desk):
 @pytest.mark.parametrize("seed", range(60))
 def test_any_order_of_events_gives_the_ledger_of_a_rebuild(seed):
     chance, current = random.Random(seed), {}
-    desk = Desk(Cluster(POLICIES[seed % 2]), clock=lambda: 0)
+    pending = PendingPods(Cluster(POLICIES[seed % 2]), clock=lambda: 0)
     for step in range(120):
         raw = chance.choice(MAKERS)(chance)
         layout = kinds.BY_NAME[raw["kind"]]
         key = layout.key(raw["metadata"])
         if chance.random() < 0.2:
             current.pop((layout, key), None)
-            desk.cluster.stores[layout.name].drop(key)
+            pending.cluster.stores[layout.name].drop(key)
         else:
             current[layout, key] = raw
-            desk.cluster.stores[layout.name].put(key, layout.parse(raw))
+            pending.cluster.stores[layout.name].put(key, layout.parse(raw))
         if chance.random() < 0.02:
-            list(desk.cluster.adopt(chance.choice(POLICIES)))
+            list(pending.cluster.adopt(chance.choice(POLICIES)))
         if step % 3 == 0:
-            rebuilt = Cluster(desk.cluster.policy)
+            rebuilt = Cluster(pending.cluster.policy)
             for (layout, key), raw in chance.sample(list(current.items()), len(current)):
                 rebuilt.stores[layout.name].put(key, layout.parse(raw))
-            assert summary(desk) == summary(Desk(rebuilt, clock=lambda: 0)), step
+            assert summary(pending) == summary(PendingPods(rebuilt, clock=lambda: 0)), step
 
     for layout, key in chance.sample(list(current), len(current)):
-        desk.cluster.stores[layout.name].drop(key)
-    assert (desk.cluster.ledger.pod_infos, desk.cluster.inventory.pools, desk.cluster.users) == ({}, {}, {})
+        pending.cluster.stores[layout.name].drop(key)
+    assert (pending.cluster.ledger.pod_infos, pending.cluster.inventory.pools, pending.cluster.users) == ({}, {}, {})

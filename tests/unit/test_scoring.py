@@ -1,7 +1,7 @@
 import pytest
 
-from extender.cache.desk import Desk
 from extender.cli.snapshot import Source
+from extender.queue.pending import PendingPods
 from extender.sandbox import objects
 from policy.placement import scoring
 from tests.support.builders import DRIVER, allocated, cpu_device, running, subject_claiming, with_devices
@@ -31,14 +31,14 @@ CLUSTER = [
 def test_requests_and_claims_count_alike_the_incoming_pods_included(offline, settings, scores):
     policy = offline.write({"version": 1, "scoring": settings}, "policy")
     cluster = Source([offline.write(CLUSTER)], policy_file=policy).load().cluster
-    desk, pod, node_infos = (
-        Desk(cluster),
+    evaluators, pod, node_infos = (
+        PendingPods(cluster).evaluators,
         cluster.pods.items["default/subject"],
         list(cluster.ledger.node_infos.values()),
     )
     assert (
         scoring.scores(
-            node_infos, desk.evaluator(pod, desk.claims_of(pod)).verdicts(node_infos), cluster.policy.scoring
+            node_infos, evaluators.for_pod(pod, evaluators.claims_of(pod)).verdicts(node_infos), cluster.policy.scoring
         )
         == scores
     )

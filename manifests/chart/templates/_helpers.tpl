@@ -37,6 +37,9 @@ leaderElection:
   leaderElect: true
   resourceNamespace: {{ .Release.Namespace | quote }}
   resourceName: dra-extender
+{{- if .Values.extender.enabled }}
+podMaxBackoffSeconds: 5
+{{- end }}
 profiles:
   - schedulerName: {{ .Values.schedulerName | quote }}
 {{- if .Values.extender.enabled }}

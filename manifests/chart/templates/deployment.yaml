@@ -74,6 +74,9 @@ spec:
           command:
             - kube-scheduler
             - --config=/etc/dra-extender/scheduler.yaml
+            {{- if and .Values.extender.enabled (not (hasKey .Values.scheduler.featureGates "SchedulerPopFromBackoffQ")) }}
+            - --feature-gates=SchedulerPopFromBackoffQ=false  # Or it retries waiting pods without pause.
+            {{- end }}
             {{- range $gate, $on := .Values.scheduler.featureGates }}
             - --feature-gates={{ $gate }}={{ $on }}
             {{- end }}

@@ -2,6 +2,10 @@
 - op: add
   path: /spec/containers/0/command/-
   value: --config=/etc/kubernetes/dra-extender-scheduler.yaml
+# Without this, it retries waiting pods without pause.
+- op: add
+  path: /spec/containers/0/command/-
+  value: --feature-gates=SchedulerPopFromBackoffQ=false
 - op: add
   path: /spec/containers/0/volumeMounts/-
   value: {name: dra-extender, mountPath: /etc/kubernetes/dra-extender-scheduler.yaml, readOnly: true}

@@ -42,7 +42,7 @@ class Refusals:
     def record(
         self, pod: Pod, claims: Sequence[Claim], node_info: NodeInfo, outcomes: Outcomes, verdict: Verdict
     ) -> None:
-        if not claims or verdict.reason is Reason.SHARED_CLAIM:  # Filter sees these for itself.
+        if not claims or verdict.reason in (Reason.SHARED_CLAIM, Reason.UNREADABLE):  # Filter sees these for itself.
             return
         history = self._by_pod.setdefault(pod.uid, _History())
         if verdict.reason in (Reason.DEVICE_UNHEALTHY, Reason.NO_DEVICES) and history.retries < FREE_RETRIES:

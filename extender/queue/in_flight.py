@@ -22,6 +22,7 @@ from policy.placement.verdict import Verdict
 
 WAIT_SECONDS = 0.1
 MAX_REMEMBERED = 64
+_USUAL_REQUEST_BYTES = 2**17
 
 
 @dataclass
@@ -32,6 +33,9 @@ class FilterResult:
     verdicts: Sequence[Verdict]
     distinct: Collection[Verdict]
     began: float = 0
+    spent: float = 0
+    """The seconds that the verdicts took."""
+    request_bytes: int = 0
 
     @property
     def options(self) -> list[Verdict]:
@@ -59,52 +63,51 @@ class FilterResult:
         return FilterResult(self.pod, list(names), list(node_infos), list(verdicts), self.options)
 
 
+def _weight(result: FilterResult) -> int:
+    """The result of a large request keeps much alive, so it takes the place of several."""
+    return min(1 + result.request_bytes // _USUAL_REQUEST_BYTES, MAX_REMEMBERED)
+
+
 class InFlightPods:
     def __init__(self) -> None:
-        self.recent: FIFOCache[str, FilterResult] = FIFOCache(MAX_REMEMBERED)
+        self.recent: FIFOCache[str, FilterResult] = FIFOCache(MAX_REMEMBERED, _weight)
         self._undecided: dict[str, FilterResult] = {}
         self._decided = asyncio.Event()
         self._last_decision = float("-inf")
 
-    def add(self, filter_result: FilterResult) -> None:
-        filter_result.began = time.monotonic()
-        self.recent[filter_result.pod.uid] = filter_result
+    def add(self, result: FilterResult) -> None:
+        result.began = time.monotonic()
+        self.recent[result.pod.uid] = result
         # If binds have stopped coming, as while a gang assembles, waiting for them would be in vain.
-        if filter_result.began - self._last_decision < 10 * WAIT_SECONDS:
-            self._undecided[filter_result.pod.uid] = filter_result
+        if result.began - self._last_decision < 10 * WAIT_SECONDS:
+            self._undecided[result.pod.uid] = result
 
     def remove(self, uid: str) -> None:
         self._last_decision = time.monotonic()
         if self._undecided.pop(uid, None):
             self._decided.set()
 
-    def rivals_of(self, filter_result: FilterResult) -> list[str]:
+    def rivals_of(self, result: FilterResult) -> list[str]:
         """The UIDs of the pods in flight that could take the room this one needs on one of its nodes."""
         oldest = time.monotonic() - 10 * WAIT_SECONDS
-        self._undecided = {
-            uid: f for uid, f in self._undecided.items() if f.began > oldest and uid != filter_result.pod.uid
-        }
+        self._undecided = {uid: f for uid, f in self._undecided.items() if f.began > oldest and uid != result.pod.uid}
         if not self._undecided:
             return []
         others = self._undecided.values()
-        worst = quantity.total(f.largest_total for f in (filter_result, *others))
-        worst_size = dominant_size((name, worst[name]) for name in filter_result.largest_total)
-        tight = [node_info for node_info in filter_result.node_infos if node_info.free_size <= worst_size]
-        for resource, own in filter_result.largest_total.items():
-            for node_info in [
-                node_info for node_info in tight if own <= node_info.free.get(resource, 0) < worst[resource]
-            ]:
+        worst = quantity.total(f.largest_total for f in (result, *others))
+        worst_size = dominant_size((name, worst[name]) for name in result.largest_total)
+        tight = [node_info for node_info in result.node_infos if node_info.free_size <= worst_size]
+        for resource, own in result.largest_total.items():
+            for node_info in [n for n in tight if own <= n.free.get(resource, 0) < worst[resource]]:
                 rivals = [other for other in others if node_info.node.name in other.by_node]
                 # The scheduler counts requests itself, so only claims can take it by surprise.
-                hidden = node_info.claimed(resource) or any(f.pod.claims for f in (filter_result, *rivals))
-                if hidden and node_info.free[resource] < own + sum(
-                    rival.largest_total.get(resource, 0) for rival in rivals
-                ):
+                hidden = node_info.claimed(resource) or any(f.pod.claims for f in (result, *rivals))
+                if hidden and node_info.free[resource] < own + sum(f.largest_total.get(resource, 0) for f in rivals):
                     return [rival.pod.uid for rival in rivals]
         return []
 
     async def wait_for_bind(self, uids: Collection[str], until: float) -> None:
-        """Until one of these has landed. Those that keep us waiting past `until` are given up on."""
+        """Until one of these has been decided. Those that keep us waiting past `until` are given up on."""
         with suppress(TimeoutError):
             async with asyncio.timeout(until - time.monotonic()):
                 while all(uid in self._undecided for uid in uids):

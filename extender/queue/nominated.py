@@ -8,11 +8,27 @@ from policy.placement.node_info import PodInfo
 
 
 class NominatedPods:
-    """A hold counts against pods of its own priority or lower, until its pod has a holding of its own."""
+    """The room held for each waiting pod, and the victims that it comes from. Only `PendingPods` writes it.
+
+    A hold counts against pods of its own priority or lower, until the ledger counts its pod.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._by_pod: dict[str, dict[str, PodInfo]] = {}
+        self._victims: dict[str, tuple[str, ...]] = {}
+
+    @property
+    def evicting(self) -> list[str]:
+        """The UIDs of pods that we have evicted or are about to, although the watch may not show it."""
+        return [victim for victims in self._victims.values() for victim in victims]
+
+    def set_evicting(self, uid: str, victims: tuple[str, ...]) -> None:
+        spared = {*self._victims.pop(uid, ())}.difference(victims)
+        if victims:
+            self._victims[uid] = victims
+        for pod_info in filter(None, map(self._cluster.ledger.pod_infos.get, spared)):
+            self._cluster.dirty_nodes.add(pod_info.node)  # Another pod may have counted on its going.
 
     def of(self, uid: str) -> dict[str, PodInfo]:
         return self._by_pod.get(uid, {})
@@ -20,6 +36,9 @@ class NominatedPods:
     def set(self, uid: str, holds: Iterable[PodInfo]) -> None:
         before = self._by_pod.pop(uid, {})
         after = {hold.node: hold for hold in holds}
+        for node in after.keys() - before.keys():
+            if any(node in others for others in self._by_pod.values()):  # A lower priority may have lost its room.
+                self._cluster.dirty_nodes.add(node)
         if after:
             self._by_pod[uid] = after
         for node in before.keys() - after.keys():

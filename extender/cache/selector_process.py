@@ -1,0 +1,79 @@
+"""The program that evaluates tenants' CEL selectors. `selector_worker` runs it, and talks to it on standard input.
+
+It forks a child to do the work. The kernel kills that child when one evaluation passes its limit of processor time,
+and the allocator fails it past its limit of memory. The parent then reports it, and forks another in milliseconds.
+"""
+
+import os
+import resource
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from multiprocessing.connection import Connection
+
+from policy.devices import selectors
+from policy.model.slices import Device
+
+EVALUATION_SECONDS = 0.1
+"""Processor time, so a busy machine changes no answer. An ordinary selector takes a thousandth of it."""
+COMPILE_SECONDS = 0.5
+MEMORY_BYTES = 192 * 2**20
+_REPLY_SECONDS = 0.005
+"""A reply goes out once this has passed, with the answers so far."""
+
+_compile = lru_cache(64)(selectors.compile_selector.__wrapped__)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    _compile("quantity('1').isInteger()").matches(Device("", "", {}, {}))  # So that no child pays for the first use.
+    connection = Connection(0)
+    connection.send(None)
+    while True:
+        if not (child := os.fork()):
+            _serve(connection)
+        if not os.waitpid(child, 0)[1]:
+            return
+        connection.send(None)
+
+
+def _serve(connection: Connection) -> None:
+    """Exits with 0 when the extender has gone."""
+    status = 1
+    try:
+        with suppress(ValueError, OSError):  # The limit may be lower already.
+            resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+        while True:
+            connection.send(_answer(*connection.recv()))
+    except (EOFError, ConnectionError):
+        status = 0
+    finally:
+        os._exit(status)
+
+
+def _answer(expression: str, devices: list[Device]) -> tuple[bool, selectors.Reads, list[bool | None]]:
+    with _limited(COMPILE_SECONDS):
+        program = _compile(expression)
+    answers: list[bool | None] = []
+    until = time.monotonic() + _REPLY_SECONDS
+    for device in devices:
+        with _limited(EVALUATION_SECONDS):
+            answers.append(program.evaluate(device))
+        if time.monotonic() > until:
+            break
+    return not program.problem, program.reads, answers
+
+
+@contextmanager
+def _limited(seconds: float) -> Iterator[None]:
+    """SIGPROF has no handler, so it ends the process even inside the library's native code."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    yield
+    signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+if __name__ == "__main__":
+    main()

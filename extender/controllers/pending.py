@@ -1,0 +1,121 @@
+"""Wakes waiting pods and preempts for them, by carrying out the actions that `policy.queue` asks for."""
+
+from dataclasses import dataclass
+
+import structlog
+
+from extender.controllers.loop import ControllerLoop
+from extender.kube import budgets as kube_budgets
+from extender.kube import claims as kube_claims
+from extender.kube import pods as kube_pods
+from extender.kube.api import Api
+from extender.kube.errors import ApiError
+from extender.kube.readiness import Readiness
+from extender.queue.pending import PendingPods
+from extender.queue.search import NodeSearch
+from extender.telemetry.events import Events, about_pod
+from extender.telemetry.metrics import Metrics
+from policy.model.pending import PLAN_CONDITION
+from policy.model.pods import Pod
+from policy.queue import actions, events
+from policy.queue.actions import Action
+from policy.queue.events import Event
+from policy.queue.state import Phase, QueuedPod
+
+_GATHER_SECONDS = 0.05
+_BINDING_SECONDS = 1
+"""How soon to look again at a pod that bind has in hand."""
+
+log = structlog.get_logger()
+
+
+@dataclass
+class PendingPodController:
+    """Gives each due pod a turn: at most one search, and the API calls that follow from it."""
+
+    api: Api
+    pending: PendingPods
+    readiness: Readiness
+    events: Events
+    metrics: Metrics
+
+    def loop(self) -> ControllerLoop[str]:
+        return ControllerLoop("could not wake a pod", self.pending, self.readiness, self.reconcile, _GATHER_SECONDS)
+
+    async def reconcile(self, uid: str) -> None:
+        pending = self.pending
+        pending.apply(uid, events.Tick())
+        while (queued := pending.queued.get(uid)) and (action := actions.next_action(queued, pending.clock())):
+            pod = pending.cluster.pods.items.get(uid)
+            binding = queued.phase is not Phase.DONE and (
+                uid in pending.busy or uid in pending.cluster.ledger.pod_infos
+            )
+            if not pod:
+                return pending.forget(uid)
+            if binding or self.readiness.problem():
+                return pending.add_after(uid, _BINDING_SECONDS)
+            try:
+                event = await self.perform(action, pod, queued)
+            except ApiError as error:
+                event = events.Failed(action, error.status, error.definite)
+                if not error.outdated:
+                    evicting = isinstance(action, actions.CheckVictims | actions.Evict)
+                    log.warning(
+                        "could not evict" if evicting else "could not wake a pod", pod=str(pod), cause=str(error)
+                    )
+            pending.apply(uid, event)
+        return None
+
+    async def perform(self, action: Action, pod: Pod, queued: QueuedPod) -> Event:
+        search, version = NodeSearch(self.pending.evaluators, pod, queued), 0
+        match action:
+            case actions.FindNode():
+                return await search.find_node(action)
+            case actions.FindVictims():
+                return await search.find_victims(action)
+            case actions.FreeClaims():
+                with self.pending.occupied(pod.uid):
+                    for claim in search.stranded_claims(self.pending.evaluators.deadline()):
+                        await kube_claims.free(self.api, pod, claim)
+            case actions.CheckVictims():
+                await self._check_victims(action, pod, queued)
+            case actions.RecordPlan(None):
+                version = await kube_pods.remove_condition(self.api, pod, PLAN_CONDITION)
+            case actions.RecordPlan(plan):
+                version = await kube_pods.set_condition(self.api, pod, PLAN_CONDITION, "EvictingVictims", str(plan))
+            case actions.Evict(uid):
+                await self._evict(self._victim(uid), pod, queued.node)
+            case actions.MarkVictim(uid):
+                reason, message = "PreemptionByScheduler", _preempted_by(pod, queued.node)
+                await kube_pods.set_condition(self.api, self._victim(uid), "DisruptionTarget", reason, message)
+            case actions.Nominate(node, seen):
+                version = await kube_pods.nominate(self.api, pod, node or None, seen)
+                self.metrics.wakeups.inc(bool(node and queued.nomination))
+        return events.Succeeded(action, version)
+
+    async def _check_victims(self, action: actions.CheckVictims, pod: Pod, queued: QueuedPod) -> None:
+        """Budgets are read afresh: a dry run spends nothing, so it cannot tell that one covers only some victims."""
+        victims = list(map(self._victim, action.victims))
+        budgets = await kube_budgets.read(self.api, {victim.namespace for victim in victims})
+        for victim in victims:
+            await kube_pods.evict(self.api, victim, dry_run=True)
+        evaluators, fresh = self.pending.evaluators, {victim.namespace for victim in victims}
+        budgets += [budget for budget in evaluators.cluster.budgets.items.values() if budget.namespace not in fresh]
+        plan = NodeSearch(evaluators, pod, queued).plan(action.node, evaluators.deadline(), budgets)
+        if not plan or {victim.uid for victim in plan.victims} != set(action.victims):
+            raise ApiError(409, "the node or a budget has changed since the victims were chosen")
+
+    async def _evict(self, victim: Pod, pod: Pod, node: str) -> None:
+        await kube_pods.evict(self.api, victim, dry_run=False)
+        self.metrics.evictions.inc()
+        self.events.emit(about_pod(victim), "Preempted", _preempted_by(pod, node), warning=False)
+        log.info("evicted", victim=str(victim), preemptor=str(pod), node=node)
+
+    def _victim(self, uid: str) -> Pod:
+        if victim := self.pending.cluster.pods.items.get(uid):
+            return victim
+        raise ApiError(404, "the victim has gone")
+
+
+def _preempted_by(pod: Pod, node: str) -> str:
+    return f"Preempted by pod {pod} ({pod.uid}) on node {node}"

@@ -1,0 +1,156 @@
+"""The owner of every waiting pod's state."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from extender.cache.cluster import EVERY_NAMESPACE, Cluster
+from extender.cache.store import Subscribers
+from extender.cache.work_queue import WorkQueue
+from extender.queue.evaluators import Evaluators
+from extender.queue.nominated import NominatedPods
+from extender.queue.refusals import Refusals
+from extender.queue.search import NodeSearch
+from policy.model.pods import Pod
+from policy.placement.verdict import OUR_SUMMARY
+from policy.queue import actions, events
+from policy.queue.events import Event
+from policy.queue.state import ObservedPod, Phase, QueuedPod
+from policy.queue.transitions import transition
+
+MAX_PODS = 20_000
+"""Further pods are left to the scheduler's own retries."""
+_ENLISTING = (events.Rejected, events.Delegated, events.Vetoed, events.Resumed)
+
+
+class PendingPods:
+    """The pods that we rejected. Verbs, watches and the controller all change them through `apply`.
+
+    It derives the room that a pod holds and its timer from its new state, so neither can be left behind.
+    It is also the controller's work queue, and gives out the highest priorities first.
+    """
+
+    def __init__(self, cluster: Cluster, clock: Callable[[], float] = time.monotonic) -> None:
+        self.cluster, self.clock = cluster, clock
+        self.nominated = NominatedPods(cluster)
+        self.refusals = Refusals(cluster)
+        self.evaluators = Evaluators(cluster, self.nominated, self.refusals, clock)
+        self.busy: set[str] = set()
+        """UIDs of pods that are being bound, or whose claims are being freed. Never both at once."""
+        self.nomination_failed: Subscribers[[]] = Subscribers()
+        self._queued: dict[str, QueuedPod] = {}
+        self._due: WorkQueue[str] = WorkQueue(cluster.dirty_nodes.wakeup, clock)
+        cluster.pending_changed.add(self._pod_changed)
+
+    @property
+    def queued(self) -> Mapping[str, QueuedPod]:
+        return self._queued
+
+    def apply(self, uid: str, event: Event) -> None:
+        old, now = self._queued.get(uid), self.clock()
+        if not old:
+            if not isinstance(event, _ENLISTING) or len(self._queued) >= MAX_PODS:
+                return
+            pod = self.cluster.pods.items[uid] if uid in self.cluster.unbound else None
+            old = QueuedPod(observed=self._observe(pod)) if pod else QueuedPod()
+        new = transition(old, event, now)
+        if new.failed_nominations > old.failed_nominations:
+            self.nomination_failed()
+        if actions.is_finished(new):
+            self._remove(uid)
+        elif new is not old or isinstance(event, events.Tick):
+            self._queued[uid] = new
+            self._due.set_timer(uid, actions.due_at(new, now))
+            self._update_hold(uid, old, new)
+
+    def forget(self, uid: str) -> None:
+        self.refusals.forget(uid)
+        self._remove(uid)
+
+    def resume(self) -> None:
+        """Takes over the pods that an earlier process or leader left waiting, and the room held for them."""
+        for uid in list(self._queued):
+            self.forget(uid)
+        for uid in sorted(self.cluster.unbound, key=self._order):
+            pod = self.cluster.pods.items[uid]
+            if pod.pending and (pod.pending.plan or OUR_SUMMARY.search(pod.pending.failure or "")):
+                self._resume(pod, pod.pending.plan.victims if pod.pending.plan else ())
+
+    @contextmanager
+    def occupied(self, uid: str) -> Iterator[None]:
+        """Keeps bind from starting on the pod."""
+        self.busy.add(uid)
+        try:
+            yield
+        finally:
+            self.busy.discard(uid)
+
+    async def wait(self) -> None:
+        await self._due.wait()
+
+    def take(self) -> list[str]:
+        """The pods that need a turn, in the scheduler's order, having told each which nodes have changed."""
+        nodes, namespaces = frozenset(self.cluster.dirty_nodes.take()), self.cluster.dirty_namespaces.take()
+        some, every = events.NodesChanged(nodes), events.NodesChanged(None)
+        for uid in list(self._queued) if nodes or namespaces else ():
+            pod = self.cluster.pods.items.get(uid)
+            if EVERY_NAMESPACE in namespaces or (pod and pod.namespace in namespaces):
+                self.apply(uid, every)
+            elif nodes:
+                self.apply(uid, some)
+        return sorted(self._due.take(), key=self._order)
+
+    def add_after(self, uid: str, seconds: float) -> None:
+        if uid in self._queued:
+            self._due.add_after(uid, seconds)
+
+    def due_at(self, uid: str) -> float:
+        return self._due.due_at(uid)
+
+    def _order(self, uid: str) -> tuple[int, str, str]:
+        pod = self.cluster.pods.items.get(uid)
+        return (-pod.attributes.priority, pod.created, uid) if pod else (0, "", uid)
+
+    def _pod_changed(self, uid: str, pod: Pod | None) -> None:
+        if not pod:
+            self.refusals.forget(uid)
+        if uid not in self._queued:
+            return
+        if pod:
+            self.apply(uid, events.Observed(self._observe(pod)))
+        elif uid in self.cluster.pods.items:
+            self.apply(uid, events.Bound())
+        else:
+            self._remove(uid)
+
+    def _observe(self, pod: Pod) -> ObservedPod:
+        claims = [claim and claim.version for claim in map(self.cluster.claims.items.get, pod.claim_keys())]
+        if not (status := pod.pending):
+            return ObservedPod(pod.version)
+        needs = (status.constraints, pod.resources, pod.claims, *claims)
+        return ObservedPod(pod.version, status.nominated, status.failure is not None, status.plan, needs)
+
+    def _resume(self, pod: Pod, victims: tuple[str, ...]) -> None:
+        """A plan or nomination is checked at once, so that no verdict counts a hold that the plan no longer merits."""
+        present = self.cluster.ledger.pod_infos
+        terminating = tuple(uid for uid in victims if uid in present and present[uid].pod.terminating)
+        gone = tuple(uid for uid in victims if uid not in present)
+        self.apply(pod.uid, events.Resumed(self._observe(pod), terminating, gone))
+        if (queued := self._queued.get(pod.uid)) and queued.holds_room:
+            plan = NodeSearch(self.evaluators, pod, queued).plan(queued.node, self.evaluators.deadline())
+            if not plan or not {victim.uid for victim in plan.victims} <= set(queued.preemption.victims):
+                self.apply(pod.uid, events.PlanInvalid())
+
+    def _remove(self, uid: str) -> None:
+        if self._queued.pop(uid, None):
+            self._due.discard(uid)
+            self.nominated.set_evicting(uid, ())
+            self.nominated.set(uid, ())
+
+    def _update_hold(self, uid: str, old: QueuedPod, new: QueuedPod) -> None:
+        if new.evicting != old.evicting:
+            self.nominated.set_evicting(uid, new.evicting)
+        # Once its victims have gone, the pod may get other devices than we foresaw.
+        if new.held_node != old.held_node or (new.phase is Phase.NOMINATED and old.phase is not Phase.NOMINATED):
+            pod, node_info = self.cluster.pods.items.get(uid), self.cluster.ledger.node_infos.get(new.held_node)
+            self.nominated.set(uid, [self.evaluators.price_hold(pod, node_info)] if pod and node_info else [])

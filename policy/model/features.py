@@ -1,0 +1,29 @@
+"""How Kubernetes versions differ, in all that matters to us. No other code compares version numbers."""
+
+from functools import cache
+from typing import NamedTuple
+
+LATEST_MINOR = 37
+"""The version that we assume when there is no cluster to ask."""
+
+
+class Features(NamedTuple):
+    """The behaviour of one minor version."""
+
+    allocates_from_incomplete_pools: bool
+    sorts_slices: bool
+    """The allocator walks pools and slices by name, and not in a map's order."""
+    authorizes_claim_binding: bool
+    """Writing a claim's allocation needs the `resourceclaims/binding` permission."""
+    resizes_whole_pods: bool
+    """A pod being resized counts at the largest of its totals, and not with each container at its largest."""
+
+
+@cache
+def of(minor: int) -> Features:
+    return Features(
+        allocates_from_incomplete_pools=minor < 35,
+        sorts_slices=minor >= 36,
+        authorizes_claim_binding=minor >= 36,
+        resizes_whole_pods=minor >= 37,
+    )

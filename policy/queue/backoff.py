@@ -1,0 +1,6 @@
+"""What the scheduler must be given so that waiting pods rest."""
+
+FEATURE_GATES = "SchedulerPopFromBackoffQ=false"
+"""By default an idle scheduler skips backoff. Its own status write then makes it retry a pod without pause."""
+MAX_SECONDS = 5
+"""Its `podMaxBackoffSeconds`. A pod is then retried at most every 6 s, and freed room waits no longer than that."""

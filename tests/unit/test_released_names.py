@@ -1,0 +1,122 @@
+"""A program written against a release keeps working."""
+
+import ast
+import importlib
+import inspect
+import json
+import subprocess
+import sys
+import textwrap
+from dataclasses import replace
+
+import pytest
+
+from policy.compat import table
+from tests.support.builders import DATA
+from tests.support.chart import ROOT
+from tests.support.public_api import instance_attributes
+from tests.support.simulation import Simulation
+
+RELEASED = json.loads((DATA / "released-api.json").read_text())
+RELEASES = ["caf45bc"]
+
+
+def has_field(owner, name):
+    assigned = instance_attributes(ast.parse(textwrap.dedent(inspect.getsource(owner))))
+    return name in (*assigned, *getattr(owner, "__annotations__", ()))
+
+
+def check_arguments(function, released):
+    """Each keeps its place, and can be given by its former keyword."""
+    inner = function
+    if inspect.isclass(function):
+        inner = function.__new__ if issubclass(function, tuple) else function.__init__
+    renamed = getattr(inner, "former_keywords", {})
+    signature = inspect.signature(inner)
+    parameters = [name for name in signature.parameters if name not in ("self", "cls", "_cls")]
+    today = [renamed.get(name.lstrip("*"), name.lstrip("*")) for name in released]
+    positional = sum(not name.startswith("*") for name in released)
+    assert parameters[:positional] == today[:positional]
+    assert set(today) <= set(parameters)
+    added = [signature.parameters[name] for name in parameters if name not in today]
+    assert all(p.default is not p.empty or p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in added)
+
+
+def check(qualified, arguments):
+    module, _, name = qualified.partition(":")
+    found = importlib.import_module(module)
+    top, _, member = name.partition(".")
+    found = getattr(found, top) if top else found
+    if member:
+        target = table.MEMBERS.get(f"{found.__module__}:{found.__name__}", {}).get(member, member)
+        if ":" in target or "." in target:  # These need an instance: see the tests below.
+            assert hasattr(found, member)
+            return
+        assert hasattr(found, target) or has_field(found, target)
+        assert target == member or hasattr(found, member)
+        found = getattr(found, target, None)
+    if arguments:
+        check_arguments(found, arguments)
+
+
+def test_every_released_name_imports_and_takes_its_arguments():
+    broken = {}
+    for qualified, arguments in RELEASED.items():
+        try:
+            check(qualified, arguments)
+        except (AssertionError, AttributeError, ImportError) as error:
+            broken[qualified] = str(error)
+    assert broken == {}
+
+
+def test_former_keywords_and_members_reach_the_same_objects():
+    from policy.devices.search import Scene
+    from policy.placement.room import Room, Scoring
+
+    from policy.model.nodes import Node
+
+    room = Room(Node("n1", {}, {}, ()), {}, Scoring(), scene=Scene(shelves=()), stamp=3)
+    room.spare = 2
+    assert (replace(room, stamp=4).generation, room.base_score, room.scene._replace(shelves=(1,)).slice_infos) == (
+        4,
+        2,
+        (1,),
+    )
+
+
+async def test_the_desk_and_its_controllers_still_wake_and_preempt():
+    from extender.controllers.nominating import Nominator
+    from extender.controllers.preemption import Preemptor
+
+    sim = Simulation()
+    sim.add_node("n1")
+    sim.add_running("low", "n1", 4)
+    sim.add_pending("high", 4, priority=9)
+    await sim.attempt("high", "n1")
+    context = sim.context
+    desk, pod, rooms = context.desk, sim.cache.pods.items["high"], list(sim.cache.ledger.rooms.values())
+    verdict = desk.judge(pod, desk.claims_of(pod), thorough=True).verdict(
+        desk.as_seen_by(pod, rooms=rooms)[0], desk.deadline()
+    )
+    assert (verdict.reason, desk.planner(pod, [], doomed=["low"]).plan(room=rooms[0]).victims) == ("Insufficient", ())
+
+    sim.now, waiter = 1, desk.waiting.waiters["high"]
+    nominator = Nominator(sim, desk, context.metrics)
+    await Preemptor(sim, desk, context.gate, nominator, context.events, context.metrics).attempt(
+        waiter, pod, [], ["n1"]
+    )
+    assert (waiter.offered, desk.plan_of(pod), list(desk.doomed)) == (("n1",), ("n1", ("low",)), ["low"])
+    desk.hold(pod, [])
+    assert desk.holds.of("high") == {}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_releases_own_unit_tests_pass(release, tmp_path):
+    archive = subprocess.run(["git", "archive", release, "tests", "pyproject.toml"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"the commit {release} is not in this checkout")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=tmp_path, check=True)
+    patches_a_private_name = "--ignore=tests/unit/test_convoy.py"
+    argv = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/unit", patches_a_private_name]
+    result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:]
