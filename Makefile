@@ -1,10 +1,12 @@
 PYTHON ?= python3
 IMAGE ?= dra-extender:0.1.0
+SECONDS ?= 240
+SEED ?= 1
 BIN := .venv/bin
 READY := .venv/.ready
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test lint test-kind loadtest bench manifests image requirements clean
+.PHONY: demo test lint soak test-kind loadtest bench manifests image requirements clean
 
 demo: $(READY)
 	$(BIN)/dra-extender demo $(ARGS)
@@ -18,6 +20,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: $(READY)
+	SOAK_SECONDS=$(SECONDS) SOAK_SEED=$(SEED) $(BIN)/pytest -q -s tests/soak $(ARGS)
 
 test-kind: $(READY)
 	$(BIN)/pytest -q tests/kind $(ARGS)

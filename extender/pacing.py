@@ -9,6 +9,8 @@ _REST_SECONDS = 0.001
 
 
 class Pacer:
+    """Makes a long loop give the event loop back every few milliseconds."""
+
     def __init__(self, rest: float = _REST_SECONDS) -> None:
         self._rest = rest
         self._until = time.monotonic() + _SLICE_SECONDS

@@ -37,6 +37,8 @@ log = structlog.get_logger()
 
 @dataclass(slots=True)
 class AssumedPod:
+    """A pod that bind has accepted, and that counts on its node before the watches confirm it."""
+
     pod_info: PodInfo
     claims_version: int
     """The newest version of a claim that bind read."""
@@ -45,9 +47,10 @@ class AssumedPod:
 
 
 class Cluster:
-    """Whatever order events come in, the result is what a fresh list would give.
+    """The stores of watched objects, and all that is derived from them.
 
-    The one addition is reservations. A reserved pod is counted at its reserved cost until the watches
+    Whatever order events come in, the result is what a fresh list would give.
+    The one addition is assumed pods. Such a pod is counted at the cost that bind found until the watches
     show both that it is bound and the allocations that bind read, and at its derived cost from then on.
     """
 
@@ -84,7 +87,7 @@ class Cluster:
         self.unbound: set[str] = set()
         self.extended: dict[str, str] = {}
         self.generation = 0
-        """Changes when quotes made earlier no longer hold."""
+        """Changes when cost estimates made earlier no longer hold."""
         self.pending_changed: Subscribers[[str, Pod | None]] = Subscribers()
         """Hears when an unbound pod or one of its claims changes, and with None when it is one no more."""
         self.pod_bound: Subscribers[[Pod, bool]] = Subscribers()

@@ -15,11 +15,13 @@ from policy.model.slices import DeviceId, PoolId
 
 
 class HealthTracker:
+    """Turns pods' reports, claims' conditions and quarantine objects into signals about devices."""
+
     def __init__(self, inventory: Inventory, claims: Mapping[ClaimKey, Claim], namespaces: Collection[str]) -> None:
         """Only placeholders in the `namespaces` namespaces are ours."""
         self.quarantines: dict[PoolId, set[Quarantine]] = {}
         self.ambiguous: dict[str, list[str]] = {}
-        """By pod UID, the Unhealthy reports that could mean several devices, and so condemn none."""
+        """By pod UID, the Unhealthy reports that could mean several devices, and so count against none."""
         self.dirty_pools: WorkQueue[PoolId] = WorkQueue()
         self.due: dict[DeviceId, Record] = {}
         """Quarantines that are due. They are noted at once, as a report can vanish with its pod."""

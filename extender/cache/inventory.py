@@ -22,6 +22,8 @@ ANYWHERE = ""
 
 
 class Inventory:
+    """Every pool of devices, with the claims that use each device and what is known of its health."""
+
     def __init__(
         self,
         rules: tuple[Rule, ...],

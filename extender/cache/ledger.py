@@ -1,4 +1,4 @@
-"""The ledger: each node's room, kept up to date one pod at a time."""
+"""The ledger: what each node has free, kept up to date one pod at a time."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -14,16 +14,17 @@ from policy.placement.node_info import NodeInfo, PodInfo
 
 
 class _DeviceLayout:
-    """Stands for a long description of a room, and is far quicker to hash."""
+    """Stands for a long description of a node's devices, and is far quicker to hash."""
 
     __slots__ = ("__weakref__",)
 
 
 class Ledger:
-    """A pod has at most one holding, keyed by its UID, and `set_pod` swaps it in a single step.
+    """The NodeInfo of every node, and the PodInfo of every pod that counts on one.
 
+    A pod has at most one PodInfo, keyed by its UID, and `set_pod` swaps it in a single step.
     So no reader ever sees a pod counted twice, or between two places. Pods on a node that is not
-    listed keep their holdings, which are there when the node returns.
+    listed stay counted, for when the node returns.
     """
 
     def __init__(self, policy: Policy, inventory: Inventory, quotas: Quotas, node_freed: Callable[[str], None]) -> None:
@@ -114,7 +115,7 @@ class Ledger:
             self._node_freed(node)
 
     def preview(self, node: Node) -> NodeInfo:
-        """The room of a node that the scheduler has shown us before the watch did."""
+        """The NodeInfo of a node that the scheduler has shown us before the watch did."""
         node_info = self._blank(node)
         self._attach_devices(node_info)
         known = self._node_infos.get(node.name)

@@ -38,13 +38,15 @@ class _QuotaUsage:
 
 
 class Quotas:
+    """The usage of every ResourceQuota, with claims counted. It is empty unless the policy enforces quota."""
+
     def __init__(self, policy: Policy, namespace_changed: Callable[[str], None]) -> None:
         """`namespace_changed` hears of each namespace whose quota may now admit more."""
         self._namespace_changed = namespace_changed
         self.reset(policy)
 
     def reset(self, policy: Policy) -> None:
-        """Forgets every quota and holding, for the caller to post again."""
+        """Forgets every quota and pod, for the caller to add again."""
         self._enforced = policy.enforces_quota
         self._device_names = set(policy.class_names.values())
         self._usages: dict[str, dict[str, _QuotaUsage]] = {}
@@ -87,7 +89,7 @@ class Quotas:
         return namespace in self._usages
 
     def quota_lines(self, pod: Pod, promised: Iterable[PodInfo] = ()) -> list[QuotaLine]:
-        """What is left for this pod, leaving out its own holding and counting what is promised to others."""
+        """What is left for this pod, leaving out its own usage and counting what is promised to others."""
         if pod.namespace not in self._usages:
             return []
         own = self._pod_infos.get(pod.namespace, {}).get(pod.uid)

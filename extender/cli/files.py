@@ -18,6 +18,8 @@ _KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 
 
 class Parsed(NamedTuple):
+    """One object from a file, with the key that its store files it under."""
+
     kind: Kind
     key: Any
     value: Any

@@ -14,6 +14,8 @@ _UNLIMITED_WIDTH = 10_000
 
 
 class Failure(click.ClickException):
+    """An error that the user can put right. It is shown as one line."""
+
     def __init__(self, message: str, exit_code: int = 2) -> None:
         super().__init__(printable(" ".join(message.split())))
         self.exit_code = exit_code  # type: ignore[misc]

@@ -46,11 +46,15 @@ log = structlog.get_logger()
 
 
 class Address(NamedTuple):
+    """Where to listen. A host of None means every interface."""
+
     host: str | None
     port: int
 
 
 class Settings(NamedTuple):
+    """The options of `serve`."""
+
     kubeconfig: str | None
     policy_file: str | None
     listen: Address
@@ -97,6 +101,8 @@ async def run(settings: Settings, policy: Policy, started: float) -> None:
 
 
 class Service:
+    """The parts of a running extender, wired together."""
+
     def __init__(self, api: Api, settings: Settings, policy: Policy) -> None:
         self.api, self.settings = api, settings
         self.namespace = settings.namespace or api.namespace

@@ -16,12 +16,16 @@ LEDGER_KINDS = (kinds.NODE, kinds.CLASS, kinds.SLICE, kinds.CLAIM, kinds.POD)
 
 
 class Snapshot(NamedTuple):
+    """A cache that has been filled once, and what the server that filled it offers."""
+
     cluster: Cluster
     namespace: str = "default"
     taint_rules: Kind | None = None
 
 
 class Source(NamedTuple):
+    """Where a command gets its objects and its policy."""
+
     files: Sequence[str] = ()
     kubeconfig: str | None = None
     policy_file: str | None = None

@@ -40,6 +40,8 @@ class _Part:
 
 @dataclass
 class GaugeCollector:
+    """Works out the gauges at each scrape, and counts the pods that get a node."""
+
     pending: PendingPods
     readiness: Readiness
     metrics: Metrics

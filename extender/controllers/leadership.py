@@ -1,4 +1,4 @@
-"""Opens the gate, once for each term, when every bind of our predecessor is in the ledger."""
+"""Makes us ready, once for each term, when every bind of our predecessor is in the ledger."""
 
 import asyncio
 import time

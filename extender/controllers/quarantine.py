@@ -32,6 +32,8 @@ def uses_taint_rules(method: str, server: Server) -> bool:
 
 @dataclass
 class Quarantiner:
+    """The controller that starts, renews and ends quarantines."""
+
     api: Api
     cluster: Cluster
     readiness: Readiness

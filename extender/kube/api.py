@@ -42,7 +42,10 @@ def path(kind: Kind, namespace: str = "", name: str = "", subresource: str = "")
 
 
 class Api:
-    """Every failure is an `ApiError`. Nothing is retried, except once after reloading refused credentials."""
+    """A connection to the API server.
+
+    Every failure is an `ApiError`. Nothing is retried, except once after reloading refused credentials.
+    """
 
     def __init__(self, found: Credentials) -> None:
         self._credentials = found

@@ -16,11 +16,13 @@ logging.getLogger("kubernetes.aio.config").setLevel(logging.CRITICAL)
 
 
 class CredentialsError(Exception):
-    pass
+    """The kubeconfig or service account cannot be used."""
 
 
 @dataclass
 class Credentials:
+    """The API server's address, and our identity there."""
+
     kubeconfig: str | None
     """None inside a pod."""
     configuration: Configuration

@@ -20,6 +20,8 @@ _START_ATTEMPTS = 10
 
 
 class Server(NamedTuple):
+    """An API server's minor version, and the version of DeviceTaintRule that it serves, if any."""
+
     minor: int
     taint_rules: Kind | None
 
@@ -29,6 +31,8 @@ class Server(NamedTuple):
 
 
 class Permission(NamedTuple):
+    """One thing that RBAC has to allow us."""
+
     verb: str
     group: str
     resource: str
@@ -54,7 +58,10 @@ async def discover(api: Api) -> Server:
 
 
 class Discovery:
-    """Asks again from time to time, as an upgrade changes the answer under a running process."""
+    """The latest `Server`.
+
+    Asks again from time to time, as an upgrade changes the answer under a running process.
+    """
 
     server: Server
 

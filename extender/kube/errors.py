@@ -7,6 +7,8 @@ import orjson
 
 
 class ApiError(Exception):
+    """A call to the API server that failed, or whose outcome is unknown."""
+
     def __init__(self, status: int, message: str, *, sent: bool = True, retry_after: float = 0) -> None:
         """`status` is 0 when no answer came."""
         super().__init__(message)

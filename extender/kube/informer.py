@@ -36,7 +36,9 @@ log = structlog.get_logger()
 
 @dataclass
 class Informer:
-    """Lists, then watches from the list's version.
+    """Keeps a sink equal to one collection on the API server.
+
+    Lists, then watches from the list's version.
 
     Changes reach the sink in the server's order, and `advance` says how far they have got. A relist
     replaces the sink's content, so changes in between are skipped but deletions are never missed.

@@ -11,6 +11,8 @@ from policy.model.kinds import Kind
 
 
 class Lease(NamedTuple):
+    """The parts of a Lease that say who leads."""
+
     holder: str
     transitions: int
     seconds: int
@@ -31,7 +33,7 @@ LEASE = Kind("Lease", "coordination.k8s.io", "leases", lambda metadata: fields.t
 
 
 class LeaseFollower:
-    """The sink of an informer on one Lease."""
+    """Says whether our scheduler holds its Lease. It is the sink of an informer on that Lease."""
 
     def __init__(self, name: str, identity: str) -> None:
         self.changed = asyncio.Event()
@@ -42,7 +44,7 @@ class LeaseFollower:
 
     @property
     def term(self) -> int | None:
-        """Which unbroken spell of leadership this is, or None.
+        """Which unbroken term of leadership this is, or None.
 
         A Lease that we have not seen renewed in time may have passed on without our hearing of it.
         """

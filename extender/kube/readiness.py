@@ -13,7 +13,10 @@ _POLL_SECONDS = 0.05
 
 @dataclass
 class Readiness:
-    """Its messages hold no figures: the scheduler requeues a pod whenever the text changes."""
+    """Says whether we may answer verbs and write, and if not, why.
+
+    Its messages hold no figures: the scheduler requeues a pod whenever the text changes.
+    """
 
     informers: list[Informer] = field(default_factory=list)
     lease_follower: LeaseFollower | None = None

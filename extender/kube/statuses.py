@@ -17,7 +17,10 @@ RECHECK_SECONDS = 300
 
 
 class StatusWriter:
-    """A server silently drops a shape that it does not know, and both with the gate off."""
+    """Writes a pod's claim statuses, and learns from each answer which shape the server keeps.
+
+    A server silently drops a shape that it does not know, and both with the gate off.
+    """
 
     def __init__(self, api: Api, clock: Callable[[], float] = time.monotonic) -> None:
         self.shape = UNKNOWN

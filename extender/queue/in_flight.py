@@ -27,6 +27,8 @@ _USUAL_REQUEST_BYTES = 2**17
 
 @dataclass
 class FilterResult:
+    """One filter call's verdicts. `names`, `node_infos` and `verdicts` run in parallel."""
+
     pod: Pod
     names: list[str]
     node_infos: Sequence[NodeInfo]
@@ -69,6 +71,8 @@ def _weight(result: FilterResult) -> int:
 
 
 class InFlightPods:
+    """The recent filter results, and which of their pods bind has yet to decide on."""
+
     def __init__(self) -> None:
         self.recent: FIFOCache[str, FilterResult] = FIFOCache(MAX_REMEMBERED, _weight)
         self._undecided: dict[str, FilterResult] = {}

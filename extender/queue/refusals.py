@@ -33,7 +33,10 @@ class _History:
 
 
 class Refusals:
-    """A refusal stands while the node's devices are as the allocator found them, and its room has not grown."""
+    """The binds that we refused, by pod.
+
+    A refusal stands while the node's devices are as the allocator found them, and its room has not grown.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster

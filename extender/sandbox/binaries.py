@@ -18,7 +18,7 @@ _PROGRAMS = ("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manage
 
 
 class SandboxError(Exception):
-    pass
+    """The sandbox cannot be installed or started, or did not do what was waited for."""
 
 
 def control_plane(version: str) -> Path:

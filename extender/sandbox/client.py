@@ -38,6 +38,8 @@ async def until(check: Callable[[], Awaitable[T | None]], what: str, seconds: fl
 
 
 class Client:
+    """Creates, reads and changes objects in a sandbox."""
+
     def __init__(self, api: Api) -> None:
         self.api = api
 

@@ -26,6 +26,8 @@ _QPS = 2000
 
 
 class Extender(NamedTuple):
+    """A running `dra-extender serve`, and its two addresses."""
+
     process: Process
     url: str
     metrics_url: str
@@ -35,7 +37,7 @@ class Extender(NamedTuple):
 
 
 class Sandbox:
-    """A context manager. Nodes are only API objects: pods are bound, and never run."""
+    """A control plane on loopback, as a context manager. Nodes are only API objects, so bound pods never run."""
 
     def __init__(
         self, version: str = binaries.DEFAULT_VERSION, gates: str = "", apiserver_flags: Sequence[str] = ()
@@ -95,11 +97,12 @@ class Sandbox:
         parts = {"certificate": issued.cert_chain_pems[0], "key": issued.private_key_pem}
         return {f"client-{name}-data": base64.b64encode(pem.bytes()).decode() for name, pem in parts.items()}
 
-    def start_scheduler(self, configuration: Json, kubeconfig: Path | None = None) -> Process:
+    def start_scheduler(self, configuration: Json, kubeconfig: Path | None = None, gates: str = "") -> Process:
+        """One that calls an extender gets the gate that the chart would give it, unless `gates` replaces that."""
         connection = {"kubeconfig": str(kubeconfig or self.kubeconfig), "qps": _QPS, "burst": _QPS}
         connection |= configuration.get("clientConnection", {})
         path = self.write("scheduler.json", json.dumps(configuration | {"clientConnection": connection}))
-        resting = [f"--feature-gates={backoff.FEATURE_GATES}"] if configuration.get("extenders") else []
+        resting = [f"--feature-gates={gates or backoff.FEATURE_GATES}"] if configuration.get("extenders") else []
         return self.spawn(
             "kube-scheduler",
             [self.bin / "kube-scheduler", f"--config={path}", "--secure-port=0", *resting, *self._gates],

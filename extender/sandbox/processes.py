@@ -42,6 +42,8 @@ def _die_with_parent() -> None:
 
 
 class Process:
+    """A child process with a log file. It can be killed and started again."""
+
     def __init__(self, argv: Sequence[str], log: Path, env: Mapping[str, str] | None = None) -> None:
         self.argv, self.log, self._env = list(argv), log, env
         self.start()

@@ -40,6 +40,8 @@ def build(subject: Json, reason: str, message: str, warning: bool) -> tuple[str,
 
 
 class Events:
+    """A queue of Events to record. Repeats within a minute are dropped."""
+
     def __init__(self, post: Callable[[str, Json], Awaitable[object]]) -> None:
         self._post = post
         self._queue: asyncio.Queue[tuple[str, Json]] = asyncio.Queue(MAX_QUEUED)

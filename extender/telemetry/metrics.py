@@ -14,7 +14,10 @@ _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.
 
 
 class Metrics:
-    """Series with a known set of labels start at zero, so that their first increase shows in a rate."""
+    """The counters and histograms.
+
+    Series with a known set of labels start at zero, so that their first increase shows in a rate.
+    """
 
     def __init__(self) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]

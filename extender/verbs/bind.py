@@ -32,9 +32,10 @@ log = structlog.get_logger()
 
 
 class Binder:
-    """No lock is held across a call, and binds of different pods never wait for each other.
+    """Answers the bind verb: checks the pod, assumes it, and writes its status and Binding.
 
-    A reservation is released only when we know that its Binding did not happen and never will.
+    No lock is held across a call, and binds of different pods never wait for each other.
+    An assumed pod is forgotten only when we know that its Binding did not happen and never will.
     """
 
     def __init__(self, context: Context) -> None:
@@ -61,7 +62,7 @@ class Binder:
             await asyncio.wait([task for _, task in self._running.values()], timeout=ANSWER_SECONDS)
 
     async def sweep(self) -> None:
-        """Releases the reservations of pods that were deleted before any watch showed them."""
+        """Forgets the assumed pods that were deleted before any watch showed them."""
         while True:
             await asyncio.sleep(CONFIRM_SECONDS / 2)
             overdue = self._context.pending.clock() - CONFIRM_SECONDS
@@ -93,7 +94,7 @@ class Binder:
             return ""
         claims = await bind_check.read_claims(context, pod, node)
 
-        # From here to the reservation nothing awaits.
+        # From here until the pod is assumed, nothing awaits.
         context.require_ready()
         if self._is_placed(pod, node):
             return ""

@@ -15,6 +15,8 @@ _BACKLOG_SECONDS = 0.25
 
 
 class BindBatcher:
+    """Holds binds back for a moment during a backlog, and then lets them go together."""
+
     def __init__(self) -> None:
         self._backlog_until = -math.inf
         self._released: asyncio.Event | None = None

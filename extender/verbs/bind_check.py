@@ -20,6 +20,8 @@ _RIVAL_SECONDS = 0.3
 
 
 class Decision(NamedTuple):
+    """Bind's verdict, with the node as the pod found it and the outcome of the real allocation."""
+
     node_info: NodeInfo
     outcomes: Outcomes
     verdict: Verdict

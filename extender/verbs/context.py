@@ -24,6 +24,8 @@ class Unavailable(Exception):
 
 @dataclass
 class Context:
+    """What every verb works with."""
+
     api: Api
     pending: PendingPods
     readiness: Readiness

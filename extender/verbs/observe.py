@@ -52,7 +52,7 @@ async def bind(context: Context, binding: Binding) -> Json:
 
 
 async def _report(context: Context, binding: Binding) -> None:
-    """Reserves even what it would refuse, as the pod is going there, so that a burst is judged rightly."""
+    """Assumes even what it would refuse, as the pod is going there, so that a burst is judged rightly."""
     context.require_ready()
     pod = await bind_check.read_pod(context, binding)
     claims = await bind_check.read_claims(context, pod, binding.node)

@@ -6,13 +6,18 @@ from typing import NamedTuple
 
 
 class TlsFiles(NamedTuple):
+    """The paths of a certificate, its key, and the CA that signs clients."""
+
     certificate: Path
     key: Path
     client_ca: Path
 
 
 class RotatingContext:
-    """Each handshake is handed over to the context that was loaded last."""
+    """A server's TLS context whose files can be loaded again.
+
+    Each handshake is handed over to the context that was loaded last.
+    """
 
     def __init__(self, files: TlsFiles) -> None:
         self.files = files

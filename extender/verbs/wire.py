@@ -75,6 +75,8 @@ class ExtenderArgs(NamedTuple):
 
 
 class Binding(NamedTuple):
+    """The arguments of bind."""
+
     namespace: str
     name: str
     uid: str
@@ -82,11 +84,15 @@ class Binding(NamedTuple):
 
 
 class Victims(NamedTuple):
+    """The pods to evict from one node, and how many of them the scheduler found to break a budget."""
+
     uids: list[str]
     violations: int
 
 
 class Preemption(NamedTuple):
+    """The arguments of preempt: the preemptor, and the scheduler's victims by node."""
+
     pod: Pod
     victims: dict[str, Victims]
 

@@ -18,7 +18,7 @@ Find = Callable[[DeviceId], DeviceInfo]
 
 
 class Charge(NamedTuple):
-    """One claim, before any of it is offset."""
+    """What one claim costs a pod, before mirrored requests offset it."""
 
     entry: ClaimStatus
     users: tuple[Container, ...]

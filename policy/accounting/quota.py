@@ -15,7 +15,7 @@ DeviceCounts = tuple[tuple[ClaimKey, Amounts], ...]
 
 
 class QuotaLine(NamedTuple):
-    """One line of one quota."""
+    """One limit of one ResourceQuota, and how much of it is used."""
 
     quota: str
     key: str

@@ -59,6 +59,8 @@ Status = Annotated[
 
 
 class Section(pydantic.BaseModel):
+    """A mapping in the policy file. Unknown keys are refused."""
+
     model_config = pydantic.ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True)
 
     @pydantic.model_validator(mode="before")
@@ -69,11 +71,15 @@ class Section(pydantic.BaseModel):
 
 
 class Condition(Section):
+    """A device condition in a claim's status that means Unhealthy."""
+
     type: Name
     status: Status
 
 
 class Driver(Section):
+    """One rule under `drivers`."""
+
     name: Name
     selector: Selector | None = None
     unlisted_name_prefix: Name | None = None
@@ -85,6 +91,8 @@ class Driver(Section):
 
 
 class Scoring(Section):
+    """How nodes are ranked."""
+
     strategy: Literal["LeastAllocated", "MostAllocated"] = "LeastAllocated"
     resources: dict[Resource, Annotated[int, Field(ge=0, le=100)]] = {"cpu": 1, "memory": 1}
 
@@ -97,20 +105,28 @@ class Scoring(Section):
 
 
 class Health(Section):
+    """How long a quarantine lasts, and which kind of object keeps it."""
+
     quarantine_for: Annotated[float, BeforeValidator(_duration), Field(le=_MAX_QUARANTINE_SECONDS)] = 3600
     method: Literal["Auto", "TaintRule", "Placeholder"] = "Auto"
 
 
 class Preemption(Section):
+    """Whether we evict."""
+
     enabled: bool = True
 
 
 class ClassMapping(Section):
+    """The quota name for the devices of some classes."""
+
     name: Name
     device_class_names: Annotated[list[Name], Field(min_length=1)]
 
 
 class Quota(Section):
+    """Whether ResourceQuotas are enforced with claims counted."""
+
     enforce: bool = False
     device_class_mappings: list[ClassMapping] = []
 
@@ -127,6 +143,8 @@ class Quota(Section):
 
 
 class PolicyFile(Section):
+    """The whole file."""
+
     version: Literal["1"]
     drivers: list[Driver] = []
     scoring: Scoring = Scoring()

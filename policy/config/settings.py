@@ -25,6 +25,8 @@ _MESSAGES = {
 
 
 class Policy(NamedTuple):
+    """The policy file's settings, with the presets' rules after its own."""
+
     rules: tuple[Rule, ...]
     scoring: Scoring
     quarantine_seconds: float

@@ -29,10 +29,12 @@ MAX_STEPS = 5000
 
 
 class SearchLimitExceeded(Exception):
-    """The search passed its bound."""
+    """The search took more steps than we allow, so the pick is unknown."""
 
 
 class AllocatedDevice(NamedTuple):
+    """An allocation result, with the device that it names."""
+
     result: DeviceResult
     device_info: DeviceInfo
 
@@ -68,6 +70,8 @@ class _Choice(NamedTuple):
 
 @dataclass(slots=True)
 class Allocator:
+    """The scheduler's device search (k8s.io/dynamic-resource-allocation/structured), for one pod on one node."""
+
     claims: Sequence[ClaimSpec]
     classes: Mapping[str, DeviceClass]
     node_devices: NodeDevices

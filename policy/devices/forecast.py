@@ -18,6 +18,8 @@ SELECTOR, ORDER, SEARCH_LIMIT = "selector", "order", "bound"
 
 
 class Forecast(NamedTuple):
+    """The allocations that a pod's new claims may get on one node."""
+
     solutions: tuple[Solution, ...]
     """The allocator will pick one of these, the first being the likeliest."""
     doubt: str = ""
@@ -27,6 +29,8 @@ class Forecast(NamedTuple):
 
 
 class Forecaster(NamedTuple):
+    """Runs the Allocator in each order that this Kubernetes version might use."""
+
     claims: Sequence[ClaimSpec]
     classes: Mapping[str, DeviceClass]
     minor: int
@@ -37,7 +41,7 @@ class Forecaster(NamedTuple):
         """Devices that cost what the real pick will, when no search could change the verdict.
 
         That is so when each request's candidates are all usable and alike. The answer does not depend
-        on which are taken, so it holds for every node with these catalogs, however claims come and go.
+        on which are taken, so it holds for every node with these DeviceSets, however claims come and go.
         """
         solution = []
         for claim in self.claims:

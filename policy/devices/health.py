@@ -1,4 +1,4 @@
-"""Turns each source's word on a device into findings, and findings into one verdict."""
+"""Turns what each source says of a device into findings, and findings into one verdict."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -19,6 +19,8 @@ _STATES = (UNHEALTHY, HEALTHY, UNKNOWN)
 
 
 class Finding(NamedTuple):
+    """What one source says about one device's health."""
+
     state: str
     source: str
     message: str = ""
@@ -28,7 +30,7 @@ NO_SOURCE = Finding(UNKNOWN, "")
 
 
 def verdict(findings: Iterable[Finding]) -> Finding:
-    """Any Unhealthy outweighs any Healthy, and no word at all is Unknown."""
+    """Any Unhealthy outweighs any Healthy, and no finding at all is Unknown."""
     return min(
         findings,
         key=lambda f: (_STATES.index(f.state), _SOURCES.index(f.source), f.message),

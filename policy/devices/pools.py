@@ -29,7 +29,7 @@ Expired = Callable[[], bool]
 
 
 class OutOfTime(Exception):
-    """The work done so far is cached, so the next call gets further."""
+    """The deadline passed. The work done so far is cached, so the next call gets further."""
 
 
 Match = Callable[[Sequence[str], Sequence[Device], Expired], list[bool | None]]
@@ -69,6 +69,8 @@ class DeviceInfo(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """The devices of a DeviceSet that some selectors select, or may."""
+
     items: tuple[DeviceInfo, ...]
     doubtful: tuple[str, ...]
     """The names of those among them on which a selector could not be evaluated."""
@@ -76,6 +78,8 @@ class Selection(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class DeviceSet:
+    """The devices of one slice, with the policy applied. Identical slices share one."""
+
     items: tuple[DeviceInfo, ...]
     by_name: dict[str, DeviceInfo] = field(init=False)
     per_device_reach: bool = field(init=False)
@@ -103,6 +107,8 @@ class DeviceSet:
 
 
 class DeviceUse(NamedTuple):
+    """One claim's allocation of one device."""
+
     claim: ClaimKey
     consumed: Amounts | None
     """None takes the whole device."""
@@ -111,20 +117,24 @@ class DeviceUse(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class CounterSet:
+    """Counters that several devices draw on, as the partitions of one GPU do."""
+
     limits: Amounts
 
 
 @dataclass(slots=True, eq=False)
 class Pool:
+    """One driver's pool: its current slices, and what is known of its devices beyond them."""
+
     id: PoolId
     slice_infos: tuple["SliceInfo", ...] = ()
     valid: bool = True
     """Complete and valid, so that the allocator will use it."""
     uses: dict[str, tuple[DeviceUse, ...]] = field(default_factory=dict)
     overlay: dict[str, DeviceInfo] = field(default_factory=dict)
-    """Devices of which more is known than their catalog says."""
+    """Devices of which more is known than their DeviceSet says."""
     unaffected: bool = True
-    """The overlay changes nothing about any device that could be picked."""
+    """True if no taint rule or health report affects an allocatable device. Like nodes can then share a forecast."""
 
     def listed(self, name: str) -> DeviceInfo | None:
         for slice_info in self.slice_infos:

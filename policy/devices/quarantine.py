@@ -26,7 +26,7 @@ def review(record: Record | None, device: DeviceId, device_info: DeviceInfo) -> 
     if report := standing_report(device_info):
         if not active and any(taint.blocks for taint in device_info.taints):
             return None
-        # A selector can only take back its own word, so it must not take over from another source.
+        # A selector can only take back its own finding, so it must not take over from another source.
         if active and (report.source in (active.source, health.SELECTOR)):
             return active._replace(expires=None)
         return Record(device, report.source, report.message[:_MAX_MESSAGE])

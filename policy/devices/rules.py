@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Rule(NamedTuple):
-    """None leaves a key to later rules."""
+    """One driver rule of the policy or a preset. None leaves a key to later rules."""
 
     driver: str
     selector: str | None = None
@@ -50,7 +50,7 @@ def config_of(device: Device, rules: Iterable[Rule]) -> DeviceConfig:
 
 
 def config_of_unlisted(device: DeviceId, rules: Iterable[Rule]) -> DeviceConfig:
-    """A device in no slice has only its name, so a rule that needs more ends the search for its worth."""
+    """A device in no slice has only its name, so a rule that needs more ends the search for its mappings."""
     matching = []
     blind = False
     for rule in rules:

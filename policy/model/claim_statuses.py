@@ -14,6 +14,8 @@ ANNOTATION = "dra-extender/claim-statuses"
 
 
 class ClaimStatus(NamedTuple):
+    """One entry of `status.nodeAllocatableResourceClaimStatuses`: what one claim costs one pod."""
+
     claim: str
     containers: tuple[str, ...]
     mapping: Amounts

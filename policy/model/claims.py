@@ -37,24 +37,32 @@ class DeviceResult(NamedTuple):
 
 
 class Condition(NamedTuple):
+    """A condition that a driver has set on a device in a claim's status."""
+
     type: str
     status: str
     message: str
 
 
 class DeviceStatus(NamedTuple):
+    """What a driver says about one device in a claim's status."""
+
     device: DeviceId
     conditions: tuple[Condition, ...]
     identity: dict[str, str]
 
 
 class Consumer(NamedTuple):
+    """One entry of a claim's `reservedFor`."""
+
     name: str
     uid: str
 
 
 @dataclass(slots=True)
 class Claim:
+    """A ResourceClaim."""
+
     key: ClaimKey
     spec: ClaimSpec
     uid: str = ""

@@ -11,6 +11,8 @@ IMPLICIT_RESOURCE_PREFIX = "deviceclass.resource.kubernetes.io/"
 
 
 class DeviceClass(NamedTuple):
+    """A DeviceClass: its selectors, and the extended resource that it serves, if any."""
+
     name: str
     selectors: tuple[str, ...]
     extended_resource: str
@@ -18,7 +20,7 @@ class DeviceClass(NamedTuple):
 
 
 class TaintRule(NamedTuple):
-    """An empty `driver`, `pool`, `device` or `device_class` matches any."""
+    """A DeviceTaintRule. An empty `driver`, `pool`, `device` or `device_class` matches any."""
 
     name: str
     taint: Taint | None

@@ -10,6 +10,8 @@ RESOURCE_GROUP = "resource.k8s.io"
 
 
 class Kind(NamedTuple):
+    """A kind of API object, and how we read it."""
+
     name: str
     group: str
     plural: str

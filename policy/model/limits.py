@@ -9,6 +9,8 @@ from policy.model.quantity import Amounts
 
 
 class Quota(NamedTuple):
+    """A ResourceQuota."""
+
     namespace: str
     name: str
     hard: Amounts
@@ -16,6 +18,8 @@ class Quota(NamedTuple):
 
 
 class Budget(NamedTuple):
+    """A PodDisruptionBudget."""
+
     namespace: str
     name: str
     selector: Selector | None

@@ -8,6 +8,8 @@ from policy.model.fields import Json
 
 
 class Requirement(NamedTuple):
+    """One expression of a selector."""
+
     key: str
     operator: str
     values: tuple[str, ...]
@@ -33,6 +35,8 @@ Selector = tuple[Requirement, ...]
 
 
 class NodeTerm(NamedTuple):
+    """One term of a node selector. All its requirements must hold."""
+
     labels: Selector
     name: Selector
 
@@ -42,6 +46,8 @@ NodeSelector = tuple[NodeTerm, ...]
 
 
 class Taint(NamedTuple):
+    """A taint on a node or a device."""
+
     key: str
     value: str
     effect: str
@@ -55,6 +61,8 @@ class Taint(NamedTuple):
 
 
 class Toleration(NamedTuple):
+    """A pod's or a request's toleration."""
+
     key: str
     operator: str
     value: str

@@ -12,6 +12,8 @@ _CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 
 
 class Node(NamedTuple):
+    """A Node. A cordon counts as a taint."""
+
     name: str
     allocatable: Amounts
     labels: dict[str, str]

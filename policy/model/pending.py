@@ -13,6 +13,8 @@ PLAN_CONDITION = "dra-extender/PreemptionPlanned"
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Constraints:
+    """The nodes that a pod may use, by its selector, required affinity and tolerations."""
+
     labels: Selector
     affinity: NodeSelector | None
     tolerations: tuple[Toleration, ...]
@@ -39,6 +41,8 @@ class PlanRecord(NamedTuple):
 
 
 class Pending(NamedTuple):
+    """An unbound pod's constraints, and the parts of its status that scheduling writes."""
+
     constraints: Constraints
     nominated: str
     failure: str | None

@@ -10,6 +10,8 @@ from policy.model.quantity import Amounts
 
 
 class Container(NamedTuple):
+    """One container's requests, limits and claims."""
+
     name: str
     role: str
     """`init`, `sidecar` or `app`."""
@@ -21,6 +23,8 @@ class Container(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PodResources:
+    """Everything in a pod's spec that says how large it is."""
+
     containers: tuple[Container, ...]
     """Init containers first."""
     pod_requests: Amounts

@@ -16,6 +16,8 @@ EXTENDED = ""
 
 
 class ClaimRef(NamedTuple):
+    """One entry of `spec.resourceClaims`, resolved to its ResourceClaim."""
+
     alias: str
     name: str
     """Empty until the claim has been made from its template."""
@@ -23,6 +25,8 @@ class ClaimRef(NamedTuple):
 
 
 class HealthReport(NamedTuple):
+    """The kubelet's report on one device, from a container's `allocatedResourcesStatus`."""
+
     alias: str
     request: str
     resource_id: str
@@ -47,6 +51,8 @@ class PodAttributes:
 
 @dataclass(slots=True)
 class Pod:
+    """A Pod, with only the fields that we read."""
+
     uid: str
     namespace: str
     name: str

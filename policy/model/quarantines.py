@@ -16,6 +16,8 @@ KEY = "dra-extender/quarantine"
 
 
 class Record(NamedTuple):
+    """Why a device is in quarantine, and until when."""
+
     device: DeviceId
     source: str
     message: str
@@ -26,6 +28,8 @@ class Record(NamedTuple):
 
 
 class Quarantine(NamedTuple):
+    """A placeholder claim or DeviceTaintRule of ours, and the record on it."""
+
     record: Record
     namespace: str
     """Empty for a DeviceTaintRule."""

@@ -22,6 +22,8 @@ class Request(NamedTuple):
 
 
 class Constraint(NamedTuple):
+    """A claim's `matchAttribute` or `distinctAttribute`."""
+
     attribute: str
     distinct: bool
     requests: tuple[str, ...]
@@ -32,6 +34,8 @@ class Constraint(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ClaimSpec:
+    """The devices that a claim asks for. Claims made from one template share it."""
+
     requests: tuple[tuple[Request, ...], ...]
     """Each request's alternatives, in order of preference."""
     constraints: tuple[Constraint, ...] = ()
@@ -43,6 +47,8 @@ class ClaimSpec:
 
 
 class Template(NamedTuple):
+    """A ResourceClaimTemplate."""
+
     namespace: str
     name: str
     spec: ClaimSpec

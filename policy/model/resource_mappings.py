@@ -8,7 +8,10 @@ from policy.model.quantity import NANO
 
 
 class ResourceMapping(NamedTuple):
-    """`multiplier` applies to each consumed unit of `capacity_key` or, without a key, to the device."""
+    """What a device takes of one node resource.
+
+    `multiplier` applies to each consumed unit of `capacity_key` or, without a key, to the device.
+    """
 
     resource: str
     multiplier: int = 0
@@ -21,7 +24,7 @@ ResourceMappings = tuple[ResourceMapping, ...]
 
 
 def parse_published(device: Json) -> ResourceMappings:
-    """The worth that a slice gives one of its devices."""
+    """The mappings that a slice gives one of its devices."""
     if resources := fields.section(device, "nodeAllocatableResources"):
         return parse_mappings(resources)
     mappings = fields.section(device, "nodeAllocatableResourceMappings")

@@ -12,11 +12,15 @@ from policy.model.resource_mappings import ResourceMappings
 
 
 class PoolId(NamedTuple):
+    """A pool's driver and name."""
+
     driver: str
     name: str
 
 
 class DeviceId(NamedTuple):
+    """A device's pool and name."""
+
     pool: PoolId
     name: str
 
@@ -69,6 +73,8 @@ class Device:
 
 
 class Slice(NamedTuple):
+    """A ResourceSlice."""
+
     name: str
     pool: PoolId
     generation: int

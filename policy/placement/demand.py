@@ -15,6 +15,8 @@ from policy.placement.forecast_cache import NewClaims
 
 
 class ClaimUse(NamedTuple):
+    """A claim, and the names by which one pod refers to it."""
+
     claim: Claim
     aliases: tuple[str, ...]
     rival: str
@@ -22,6 +24,8 @@ class ClaimUse(NamedTuple):
 
 
 class Demand(NamedTuple):
+    """A pod's resources, its claims, and the extended resources that DRA could serve it."""
+
     resources: PodResources
     claims: tuple[ClaimUse, ...]
     backed: tuple[Request, ...]

@@ -22,7 +22,7 @@ _NOTHING_NEW = NodeForecast((), (), ((),))
 
 
 class PricingInputs(NamedTuple):
-    """What does not depend on the node."""
+    """What pricing needs to know that does not depend on the node."""
 
     classes: Mapping[str, DeviceClass]
     find: Find
@@ -31,7 +31,7 @@ class PricingInputs(NamedTuple):
 
 
 class CostEstimator:
-    """Prices each of a scout's prospects once. Alike pods can share one, where claims' names do not matter."""
+    """Prices each NodeForecast once for one pod. Pods that differ only in their claims' names can share one."""
 
     def __init__(self, demand: Demand, inputs: PricingInputs, forecasts: ForecastCache) -> None:
         self._demand, self._inputs, self._forecasts = demand, inputs, forecasts

@@ -17,7 +17,7 @@ def never() -> bool:
 
 @dataclass(slots=True)
 class Evaluator:
-    """Judges one pod."""
+    """Gives the verdict on one pod for any node: its cost there, against its quota and the node's free room."""
 
     estimator: CostEstimator
     quota_lines: Sequence[QuotaLine] = ()

@@ -19,6 +19,8 @@ MAX_REMEMBERED = 20_000
 
 
 class NewClaims(NamedTuple):
+    """What the allocator has yet to find for a pod."""
+
     specs: tuple[ClaimSpec, ...]
     backed: tuple[Request, ...]
     """Extended resources that DRA serves where a node does not, each as the request that it would become."""
@@ -28,10 +30,12 @@ class NewClaims(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class NodeForecast:
+    """What a pod's new claims would get on one node."""
+
     served: tuple[Request, ...]
     """Those of the backed resources that this node lacks."""
     specs: tuple[ClaimSpec, ...]
-    """The wishes' own, and then the claim that the scheduler will make for those."""
+    """The pod's unallocated claims, then the extended-resource claim that the scheduler would create on this node."""
     solutions: tuple[Solution, ...] = ()
     doubt: str = ""
     open: bool = False

@@ -1,4 +1,4 @@
-"""One node's account: what it has, who holds it, and which devices it reaches."""
+"""One node's entry in the ledger: what it has, who holds it, and which devices it reaches."""
 
 import math
 from collections.abc import Hashable, Iterable
@@ -17,10 +17,13 @@ from policy.model.quantity import NANO, Amounts
 TOP_SCORE = 10
 _NO_POD_LIMIT = 2**31 * NANO
 _UNITS = {"cpu": NANO, "memory": 4 * 2**30 * NANO}
-"""A common measure, so that one comparison settles most nodes. Any ratio is right; a typical one is quickest."""
+"""Fast path: CPU and memory in one unit, where 1 core = 4 GiB. If a pod's larger request is below a node's smaller
+free amount, it fits. The ratio affects speed only."""
 
 
 class Scoring(NamedTuple):
+    """The strategy and the weights by which nodes are ranked."""
+
     most_allocated: bool = False
     weights: tuple[tuple[str, int], ...] = (("cpu", 1), ("memory", 1))
 
@@ -49,14 +52,16 @@ class PodInfo:
 
 @dataclass(slots=True, eq=False)
 class NodeInfo:
+    """A node, the pods that count on it, its devices, and the totals that follow."""
+
     node: Node
     reserve: Amounts
     scoring: Scoring
     node_devices: NodeDevices = field(default=NodeDevices(()))
     layout: object = None
-    """Equal for rooms whose catalogs and extended resources are the same."""
+    """Equal for nodes whose DeviceSets and extended resources are the same."""
     generation: int = 0
-    """Changes whenever the scene does. Zero on a room that is only imagined."""
+    """Changes whenever its devices or their allocations do. Zero on a copy whose allocations are hypothetical."""
     holders: dict[str, PodInfo] = field(default_factory=dict)
     used: Amounts = field(default_factory=dict)
     requested: Amounts = field(default_factory=dict)

@@ -17,6 +17,8 @@ _UNALLOCATED = ("", "")
 
 
 class ClaimDevices(NamedTuple):
+    """One claim of a pod, and the devices that it has or would get."""
+
     use: ClaimUse
     allocated: tuple[AllocatedDevice, ...]
 
@@ -34,7 +36,7 @@ def price(
     total = footprint.total(resources, entries)
     devices = tuple([device for line in lines for device in line.allocated])
     counts = [
-        # Pods that are alike share a bill, so only a claim that has its devices may be named in it.
+        # Pods that are alike share a PodCost, so only a claim that has its devices may be named in it.
         (_UNALLOCATED if use.claim.results is None else use.claim.key, counted)
         for use, allocated in lines
         if (counted := quota.count_devices(use.claim.spec, (device.result for device in allocated), class_names))

@@ -14,6 +14,8 @@ from policy.placement.node_info import NodeInfo, Scale
 
 
 class Reason(StrEnum):
+    """Why a pod does not fit a node."""
+
     INSUFFICIENT = "Insufficient"
     SHARED_CLAIM = "SharedClaim"
     POD_LEVEL_EXCEEDED = "PodLevelExceeded"
@@ -59,6 +61,8 @@ class PodCost:
 
 @dataclass(slots=True, eq=False)
 class Verdict:
+    """Whether a pod fits a node, what it would cost there, and if it does not fit, why."""
+
     cost: PodCost
     reason: Reason | None = None
     summary: str = ""
@@ -68,7 +72,7 @@ class Verdict:
     resolvable: bool = False
     """Evicting pods from the node could help."""
     dominant_size: float = math.inf
-    """To compare with a room's headroom. Infinite for a refusal."""
+    """To compare with a node's `free_size`. Infinite for a refusal."""
     _shortages: dict[tuple[str, bool], "Verdict"] = field(default_factory=dict)
 
     def short_of(self, resource: str, resolvable: bool) -> "Verdict":

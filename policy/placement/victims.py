@@ -20,6 +20,8 @@ _PRIORITY_OFFSET = 2**31
 
 
 class Plan(NamedTuple):
+    """Whom to evict from one node so that a pod fits."""
+
     node: str
     victims: tuple[Pod, ...]
     leaving: tuple[Pod, ...]
@@ -34,6 +36,8 @@ class Plan(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Planner:
+    """Chooses victims for one pod, as the scheduler's DefaultPreemption would, but within disruption budgets."""
+
     pod: Pod
     evaluator: Evaluator
     budgets: Collection[Budget]

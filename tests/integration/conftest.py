@@ -1,33 +1,16 @@
 """Each worker keeps one control plane for each set of gates, and empties it between tests."""
 
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack
 
 import pytest
 
-from extender.kube import api as calls
-from tests.support.sandbox import SandboxCluster, new_sandbox
+from tests.support.sandbox import connected, new_sandbox
 
 
 @pytest.fixture(scope="session")
 def sandboxes():
     with ExitStack() as stack:
         yield {}, stack
-
-
-@asynccontextmanager
-async def _connected(sandbox, new, wipe):
-    async with calls.connect(str(sandbox.kubeconfig)) as api:
-        cluster = SandboxCluster(api, sandbox)
-        if new:
-            await cluster.install_permissions()
-        try:
-            yield cluster
-        finally:
-            try:
-                await cluster.close()
-            finally:
-                if wipe:
-                    await cluster.wipe()
 
 
 def _profile(request):
@@ -41,7 +24,7 @@ async def cluster(request, sandboxes):
     profile = _profile(request)
     if new := profile not in running:
         running[profile] = stack.enter_context(new_sandbox(profile))
-    async with _connected(running[profile], new, wipe=True) as cluster:
+    async with connected(running[profile], new, wipe=True) as cluster:
         yield cluster
 
 
@@ -49,5 +32,5 @@ async def cluster(request, sandboxes):
 async def own_cluster(request):
     """For tests that harm their control plane, or leave too much in it."""
     with new_sandbox(_profile(request)) as sandbox:
-        async with _connected(sandbox, new=True, wipe=False) as cluster:
+        async with connected(sandbox, new=True, wipe=False) as cluster:
             yield cluster

@@ -4,7 +4,7 @@ import asyncio
 
 from extender.sandbox import objects
 from tests.support import proxy as faults
-from tests.support.cluster import CPU, GPU
+from tests.support.cluster import CPU, GPU, quota
 
 
 async def test_observing_needs_no_scheduler_of_its_own_and_writes_nothing(cluster):
@@ -59,3 +59,16 @@ async def test_the_policy_reloads_and_a_bad_one_keeps_the_old(cluster):
     await cluster.holds("n1", 9)
     cluster.policy_file.write_text(good)
     await cluster.reaches("policy_valid", 1)
+
+
+async def test_observing_counts_device_quota_refusals_in_a_burst(cluster):
+    await cluster.cpu_nodes("n1")
+    await cluster.create(quota("q", {"requests.example.com/cpus": "2"}, "default"))
+    pods = [await cluster.allocated_pod(f"p{n}", "n1", [n]) for n in range(5)]
+    mappings = [{"name": "example.com/cpus", "deviceClassNames": [CPU]}]
+    proxy = await cluster.proxy()
+    policy = {"quota": {"enforce": True, "deviceClassMappings": mappings}}
+    await cluster.start_extender("--observe", proxy=proxy, policy=policy)
+    proxy.pause("pods")
+    assert [await cluster.bind(pod, "n1") for pod in pods] == [""] * 5
+    assert await cluster.metric("would_refuse_total", reason="QuotaExceeded") == 3

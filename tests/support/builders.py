@@ -8,6 +8,14 @@ from extender.sandbox import objects
 
 DATA = Path(__file__).parents[1] / "data"
 DRIVER = "test.example.com"
+_TEN = "[0,1,2,3,4,5,6,7,8,9]"
+_HAS_UUID = 'device.attributes["DRIVER"].uuid != ""'
+_PARSES = " && ".join(["quantity(string(c)).sign() >= 0"] * 40)
+COSTLY_SELECTORS = {
+    "regex": rf'{_TEN}.all(a, {_TEN}.all(b, !"x".matches("(\\pL{{100}}){{2}}z"))) && {_HAS_UUID}',
+    "quantities": f"cel.bind(l, {_TEN}, l.all(a, l.all(b, l.all(c, {_PARSES})))) && {_HAS_UUID}",
+}
+"""Each selects every device of DRIVER that has a UUID, very slowly."""
 
 
 def sample(name):

@@ -3,11 +3,14 @@
 import asyncio
 import json
 import os
+import ssl
 import sys
+from contextlib import asynccontextmanager
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from extender.kube import api as calls
 from extender.sandbox import binaries, objects
 from extender.sandbox.client import path_of, until
 from extender.sandbox.plane import Sandbox
@@ -26,7 +29,7 @@ _BETA = ["DRAConsumableCapacity", "DRADeviceTaints", "DRAPartitionableDevices", 
 _BETA += ["ResourceHealthStatus", *(["DRADeviceTaintRules"] if MINOR > 34 else [])]
 
 
-def new_sandbox(profile):
+def new_sandbox(profile, flags=()):
     """`default` has no gate set. `beta` has what 1.37 has on by default."""
     gates, apis = {
         "default": ([], ""),
@@ -35,7 +38,9 @@ def new_sandbox(profile):
         "gate": (["DRANodeAllocatableResources"], ""),
         "mutating": (["MutatingAdmissionPolicy"], "admissionregistration.k8s.io/v1beta1=true"),
     }[profile]
-    return Sandbox(VERSION, ",".join(f"{gate}=true" for gate in gates), [f"--runtime-config={apis}"] if apis else [])
+    return Sandbox(
+        VERSION, ",".join(f"{gate}=true" for gate in gates), [*flags, f"--runtime-config={apis}"] if apis else flags
+    )
 
 
 class SandboxCluster(ClusterClient):
@@ -96,11 +101,11 @@ class SandboxCluster(ClusterClient):
         self.extender.process.start()
         await self.ready()
 
-    def start_scheduler(self, name=HOME, extenders=None, config=None, kubeconfig=None, **changes):
+    def start_scheduler(self, name=HOME, extenders=None, config=None, kubeconfig=None, gates="", **changes):
         if not config:
             extenders = [configuration.extender(self.extender.url) | changes] if extenders is None else extenders
             config = configuration.scheduler(name, extenders, leader_elect=False)
-        self.processes.append(scheduler := self.sandbox.start_scheduler(config, kubeconfig))
+        self.processes.append(scheduler := self.sandbox.start_scheduler(config, kubeconfig, gates))
         return scheduler
 
     async def start(self, *flags, **options):
@@ -111,6 +116,13 @@ class SandboxCluster(ClusterClient):
         async with self.http.post(f"{(extender or self.extender).url}/{verb}", json=body) as response:
             assert response.status == 200, await response.text()
             return await response.json()
+
+    async def post_text(self, where, text):
+        """For JSON that no Python library would write."""
+        headers = {"Authorization": f"Bearer {self.sandbox.token}", "Content-Type": "application/json"}
+        trust = ssl.create_default_context(cafile=self.sandbox.ca)
+        async with self.http.post(self.sandbox.url + where, data=text, headers=headers, ssl=trust) as response:
+            return response.status
 
     async def filter(self, pod, *nodes, extender=None):
         return await self.call("filter", {"Pod": pod, "NodeNames": nodes}, extender)
@@ -171,3 +183,19 @@ class SandboxCluster(ClusterClient):
         _, out, err = await self.cli(*args, "-o", "json")
         assert not err
         return json.loads(out)
+
+
+@asynccontextmanager
+async def connected(sandbox, new, wipe):
+    async with calls.connect(str(sandbox.kubeconfig)) as api:
+        cluster = SandboxCluster(api, sandbox)
+        if new:
+            await cluster.install_permissions()
+        try:
+            yield cluster
+        finally:
+            try:
+                await cluster.close()
+            finally:
+                if wipe:
+                    await cluster.wipe()

@@ -38,7 +38,7 @@ class Simulation:
         self.now = 0.0
         self.policy = settings.parse_policy(json.dumps({"version": 1, **policy}).encode())
         self.objects = {}
-        self.writes = []
+        self.writes, self.errors = [], []
         self.faults = []
         """For each coming call: None, or an error and whether the call takes effect all the same."""
         self.watch_paused = False
@@ -54,6 +54,7 @@ class Simulation:
         readiness, metrics, events = AlwaysReady(), Metrics(), Events(None)
         self.context = Context(self, self.pending, readiness, metrics, events, None)
         self.loop = PendingPodController(self, self.pending, readiness, events, metrics).loop()
+        self.loop._retry = lambda key, error: self.errors.append(error)
         self.pending.resume()
 
     async def run(self, seconds=0.0):
@@ -63,7 +64,8 @@ class Simulation:
                 await self.loop.run_round()
             if self.now >= end:
                 return
-            self.now += STEP_SECONDS
+            due = min(map(self.pending.due_at, self.pending.queued), default=end)
+            self.now = max(self.now + STEP_SECONDS, min(due, end))
 
     def held_nodes(self, name):
         return list(self.pending.nominated.of(name))

@@ -1,7 +1,12 @@
 """What happens to a pod that we rejected, on a fake clock."""
 
+import json
+
 import pytest
 
+from extender.kube.errors import ApiError
+from extender.verbs import filter as filter_verb
+from extender.verbs import wire
 from tests.support.cluster import budget
 from tests.support.simulation import Simulation
 
@@ -123,3 +128,82 @@ async def test_we_evict_nobody_while_the_scheduler_acts_on_our_answer(sim):
     sim.terminate("low")
     await sim.run(60)
     assert (sim.terminating(), sim.held_nodes("high")) == (["low"], ["n1"])
+
+
+@pytest.mark.parametrize("fault", [(503, False), (0, False), (0, True), (429, False)], ids=str)
+@pytest.mark.parametrize("call", range(9))
+@pytest.mark.parametrize("killed", [False, True])
+async def test_a_fault_at_any_call_costs_no_further_victim_and_no_stall(call, fault, killed):
+    sim = Simulation()
+    for node in ("n1", "n2"):
+        sim.add_node(node)
+        for name in "ab":
+            sim.add_running(f"{node}-{name}", node, 2)
+    sim.faults = [None] * call + [(ApiError(fault[0], "injected"), fault[1])]
+    await rejected(sim, "high", priority=9)
+    if killed:
+        sim.restart()
+    for _ in range(4):
+        await sim.attempt("high", "n1", "n2")
+        await sim.run(3)
+    victims = sim.terminating()
+    assert (victims in (["n1-a", "n1-b"], ["n2-a", "n2-b"]), sim.faults) == (True, [])
+    for name in victims:
+        sim.delete(name)
+    await sim.run(1)
+    assert (await sim.attempt("high", "n1", "n2"), sim.plan("high")) == ([victims[0][:2]], "")
+
+
+async def test_only_the_node_being_cleared_is_called_resolvable(sim):
+    sim.add_pending("high", 4, 9)
+    reply = await sim.filter("high", "n1", "n2", "unknown")
+    assert (reply["FailedNodes"], sorted(reply["FailedAndUnresolvableNodes"])) == ({}, ["n1", "n2", "unknown"])
+    await sim.attempt("high", "n1", "n2")
+    await sim.run(1)
+    reply = await sim.filter("high", "n1", "n2")
+    assert (list(reply["FailedNodes"]), list(reply["FailedAndUnresolvableNodes"])) == (["n1"], ["n2"])
+
+
+@pytest.mark.parametrize(("allowed", "answer"), [(1, {}), (2, {"n1": ["g1", "g2"]})])
+async def test_the_schedulers_victims_spend_the_budget_first(allowed, answer):
+    sim = Simulation()
+    sim.add_node("n1")
+    for name in ("g1", "g2"):
+        sim.add_running(name, "n1", 2)
+    sim.put(budget("b", {}) | {"status": {"disruptionsAllowed": allowed}})
+    sim.add_pending("high", 4, 9)
+    assert await sim.preempt("high", n1=["g1"]) == answer
+
+
+async def test_the_scheduler_evicts_nobody_if_we_know_a_lesser_victim_or_a_free_node(sim):
+    sim.add_pending("high", 4, 9)
+    await sim.attempt("high", "n1")
+    assert await sim.preempt("high", n2=["mid"]) == {}
+    await sim.run(1)
+    assert sim.terminating() == ["low"]
+
+    sim.add_node("free")
+    sim.add_pending("second", 4, 9)
+    await sim.attempt("second", *SAMPLE)
+    assert await sim.preempt("second", n2=["mid"]) == {}
+    await sim.run(1)
+    assert sim.nominated("second") == "free"
+
+
+async def test_a_higher_priority_takes_the_room_and_the_other_preempts_anew(sim):
+    await rejected(sim, "high", priority=5)
+    await rejected(sim, "higher", priority=9)
+    await sim.attempt("high", "n1", "n2")
+    await sim.run(1)
+    assert (sim.held_nodes("higher"), sim.held_nodes("high"), sim.terminating()) == (["n1"], ["n2"], ["low", "mid"])
+
+
+async def test_scores_stay_in_range_when_a_pod_lands_between_filter_and_prioritize():
+    for strategy, score in (("LeastAllocated", 0), ("MostAllocated", 10)):
+        sim = Simulation(scoring={"strategy": strategy, "resources": {"cpu": 1}})
+        sim.add_node("n1")
+        sim.add_pending("p", 3)
+        args = wire.parse_args(json.dumps({"Pod": sim.pod("p"), "NodeNames": ["n1"]}).encode())
+        await filter_verb.filter_nodes(sim.context, args)
+        sim.add_running("r", "n1", 3)
+        assert await filter_verb.prioritize(sim.context, args) == [{"Host": "n1", "Score": score}]

@@ -1,0 +1,210 @@
+"""Judges a soak from etcd's own history, in which every change to every object has its place in one order.
+
+It imports nothing from the product. A `dra.cpu` device is one CPU, so usage is found by counting.
+"""
+
+import base64
+import json
+import re
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+import aiohttp
+
+KINDS = ("pods", "minions", "resourceclaims", "resourceslices", "resourcequotas", "events")
+PLAN = "dra-extender/PreemptionPlanned"
+NOTICE_SECONDS = 10
+"""How long a fact may take to reach the extender, across a restart too."""
+
+
+@dataclass
+class Eviction:
+    victim: str
+    node: str
+    at: float
+
+
+def name_of(obj):
+    return obj["metadata"]["name"]
+
+
+def node_of(pod):
+    return pod["spec"].get("nodeName", "")
+
+
+def priority_of(pod):
+    return pod["spec"]["priority"]
+
+
+def condition(pod, kind):
+    return next((c for c in pod["status"].get("conditions", []) if (c["type"], c["status"]) == (kind, "True")), None)
+
+
+def devices_in(claim):
+    results = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", [])
+    return [(result["pool"], result["device"]) for result in results]
+
+
+def claimed_by(pod):
+    """Each template is named for its count."""
+    return sum(int(ref["resourceClaimTemplateName"].split("-")[1]) for ref in pod["spec"].get("resourceClaims", []))
+
+
+def size_of(pod):
+    return int(pod["spec"]["containers"][0]["resources"].get("requests", {}).get("cpu", 0)) + claimed_by(pod)
+
+
+class Oracle:
+    def __init__(self, cpus):
+        self.cpus = cpus
+        self.objects = {kind: {} for kind in KINDS}
+        self.faults, self.counts = [], Counter()
+        self.last_write = time.monotonic()
+        self._known = {}
+        """Every pod that there has been, by UID."""
+        self._evicted_at, self._preemptors = {}, {}
+        self._arrivals, self._upheavals = defaultdict(list), defaultdict(list)
+        self._quota_pressure, self._quarantined = [], {}
+
+    @property
+    def pods(self):
+        return list(self.objects["pods"].values())
+
+    async def follow(self, etcd_url):
+        key, end = (base64.b64encode(text).decode() for text in (b"/registry/", b"/registry0"))
+        request = {"create_request": {"key": key, "range_end": end, "start_revision": 1}}
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), read_bufsize=2**26) as session,
+            session.post(f"{etcd_url}/v3/watch", json=request) as response,
+        ):
+            async for line in response.content:
+                for event in json.loads(line)["result"].get("events", []):
+                    self._apply(event)
+
+    def _apply(self, event):
+        _, _, kind, key = [*base64.b64decode(event["kv"]["key"]).decode().split("/", 3), ""][:4]
+        if kind not in KINDS:
+            return
+        now, old = time.monotonic(), self.objects[kind].pop(key, None)
+        new = None if event.get("type") == "DELETE" else json.loads(base64.b64decode(event["kv"]["value"]))
+        if new:
+            self.objects[kind][key] = new
+        if kind != "events" or (
+            new and new.get("source", {}).get("component") == "dra-extender" and "firstTimestamp" in new
+        ):
+            self.last_write = now
+        if kind == "pods" and new:
+            self._pod_changed(old, new, now)
+        elif kind == "events" and new and new["reason"] == "Preempted":
+            preemptor = re.search(r"[0-9a-f]{8}-[0-9a-f-]{27}", new["message"])[0]
+            self._preemptors[new["involvedObject"]["uid"]] = preemptor
+        elif kind in ("minions", "resourceslices"):
+            self._upheavals[(new or old)["spec"].get("nodeName") or key].append(now)
+        elif kind == "resourceclaims" and key.startswith("dra-extender/"):
+            self._placeholder_changed(new or old, gone=not new, now=now)
+
+    def _placeholder_changed(self, claim, gone, now):
+        notes = claim["metadata"]["annotations"]
+        device = tuple(notes["dra-extender/device"].split("/")[1:])
+        self._upheavals[device[0]].append(now)
+        if gone or notes.get("dra-extender/ended"):
+            self._quarantined.pop(device, None)
+        elif self._quarantined.setdefault(device, now) == now:
+            self.counts["quarantines"] += 1
+
+    def _pod_changed(self, old, pod, now):
+        uid = pod["metadata"]["uid"]
+        self._known[uid] = pod
+        if plan := condition(pod, PLAN):
+            self._preemptors |= (
+                dict.fromkeys(plan["message"].partition("victims=")[2].split(","), uid) | self._preemptors
+            )
+        if "deletionTimestamp" in pod["metadata"] and condition(pod, "DisruptionTarget"):
+            self._evicted_at.setdefault(uid, now)
+        if wanted := node_of(pod) or pod["status"].get("nominatedNodeName"):
+            before = old and (node_of(old) or old["status"].get("nominatedNodeName"))
+            if before != wanted or node_of(pod) != node_of(old):
+                self._arrivals[wanted].append((now, priority_of(pod)))
+        if node_of(pod) and old and not node_of(old):
+            self._check_binding(pod, now)
+
+    def _running(self):
+        return [pod for pod in self.pods if node_of(pod) and pod["status"]["phase"] != "Succeeded"]
+
+    def devices_of(self, pod):
+        names = [status["resourceClaimName"] for status in pod["status"].get("resourceClaimStatuses", [])]
+        claims = [self.objects["resourceclaims"].get(f"{pod['metadata']['namespace']}/{name}", {}) for name in names]
+        return [device for claim in claims for device in devices_in(claim)]
+
+    def _quota_left(self, namespace):
+        quotas = [q for q in self.objects["resourcequotas"].values() if q["metadata"]["namespace"] == namespace]
+        used = sum(size_of(pod) for pod in self._running() if pod["metadata"]["namespace"] == namespace)
+        return min((int(quota["spec"]["hard"]["cpu"]) - used for quota in quotas), default=10**6)
+
+    def _check_binding(self, pod, now):
+        self.counts["binds"] += 1
+        node, devices, name = node_of(pod), self.devices_of(pod), name_of(pod)
+        neighbours = [other for other in self._running() if node_of(other) == node and other is not pod]
+        if (used := size_of(pod) + sum(map(size_of, neighbours))) > self.cpus:
+            self.faults.append(f"overcommit: {name} took {node} to {used}")
+        if len(devices) != claimed_by(pod):
+            self.faults.append(f"{name} was bound with {len(devices)} of its {claimed_by(pod)} devices")
+        if twice := set(devices) & {device for other in neighbours for device in self.devices_of(other)}:
+            self.faults.append(f"doubly held: {name} was given {twice}")
+        if broken := [device for device in devices if now - self._quarantined.get(device, now) > 1]:
+            self.faults.append(f"{name} was given {broken}, in quarantine")
+        if (left := self._quota_left(pod["metadata"]["namespace"])) < 0:
+            self.faults.append(f"{name} passed its quota by {-left}")
+        if left < self.cpus:
+            self._quota_pressure.append(now)
+
+    def check_evictions(self):
+        """One preemptor's victims are on one node, unless that node or the quota was taken from it in between."""
+        by_preemptor = defaultdict(list)
+        for victim, at in sorted(self._evicted_at.items(), key=lambda item: item[1]):
+            self.counts["evictions"] += 1
+            if preemptor := self._known.get(self._preemptors.get(victim)):
+                pod = self._known[victim]
+                by_preemptor[preemptor["metadata"]["uid"]].append(Eviction(name_of(pod), node_of(pod), at))
+                if priority_of(pod) >= priority_of(preemptor):
+                    self.faults.append(f"{name_of(pod)} was evicted for {name_of(preemptor)}, which is no higher")
+        for uid, evictions in by_preemptor.items():
+            preemptor = self._known[uid]
+            for first, second in pairwise(evictions):
+                if first.node != second.node and not self._lost_its_room(preemptor, first, second.at):
+                    self.faults.append(f"vain eviction: {first} and then {second} for {name_of(preemptor)}")
+
+    def _lost_its_room(self, preemptor, eviction, until):
+        def between(times):
+            return any(eviction.at - NOTICE_SECONDS <= at <= until + 1 for at in times)
+
+        outranked = [at for at, priority in self._arrivals[eviction.node] if priority > priority_of(preemptor)]
+        quota = self._quota_pressure if preemptor["metadata"]["namespace"] == "team" else []
+        return between(outranked) or between(self._upheavals[eviction.node]) or between(quota)
+
+    def check_at_rest(self):
+        """Nobody waits who fits a node, or would after evicting lower priorities that no budget guards."""
+        taken = {device for claim in self.objects["resourceclaims"].values() for device in devices_in(claim)}
+        free = {
+            listed["spec"]["nodeName"]: sum(
+                (listed["spec"]["nodeName"], d["name"]) not in taken for d in listed["spec"]["devices"]
+            )
+            for listed in self.objects["resourceslices"].values()
+        }
+        for pod in self.pods:
+            if condition(pod, PLAN) or (not node_of(pod) and pod["status"].get("nominatedNodeName")):
+                self.faults.append(f"{name_of(pod)} is left with a plan or a nomination")
+            if node_of(pod) or size_of(pod) > self._quota_left(pod["metadata"]["namespace"]):
+                continue
+            self.counts["waiting at rest"] += 1
+            for node in self.objects["minions"]:
+                staying = [
+                    other
+                    for other in self._running()
+                    if node_of(other) == node
+                    and (priority_of(other) >= priority_of(pod) or other["metadata"].get("labels"))
+                ]
+                if size_of(pod) + sum(map(size_of, staying)) <= self.cpus and claimed_by(pod) <= free.get(node, 0):
+                    self.faults.append(f"stranded: {name_of(pod)} could have {node}")

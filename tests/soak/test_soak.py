@@ -1,0 +1,43 @@
+"""Everything at once, on a dozen nodes that are kept full. SOAK_SECONDS and SOAK_SEED choose the run."""
+
+import asyncio
+import os
+import random
+import time
+
+import pytest
+
+from extender.sandbox.client import until
+from tests.soak import workload
+from tests.soak.oracle import Oracle
+from tests.support.sandbox import connected, new_sandbox
+
+SECONDS, SEED = int(os.environ.get("SOAK_SECONDS", "50")), int(os.environ.get("SOAK_SEED", "1"))
+REST_SECONDS = 22
+"""Longer than any backoff, and than a nomination lasts."""
+READABLE_HISTORY = ["--storage-media-type=application/json", "--etcd-compaction-interval=0"]
+
+
+@pytest.mark.timeout(SECONDS + 600)
+async def test_the_guarantees_hold_and_the_cluster_comes_to_rest():
+    chance, oracle = random.Random(SEED), Oracle(workload.CPUS)
+    with new_sandbox("health", READABLE_HISTORY) as sandbox:
+        async with connected(sandbox, new=True, wipe=False) as cluster, asyncio.TaskGroup() as tasks:
+            load = workload.Workload(cluster, oracle, chance)
+            await load.prepare()
+            await cluster.start(policy=workload.policy(chance))
+            endless = [tasks.create_task(oracle.follow(sandbox.etcd_url)), tasks.create_task(load.kubelets())]
+            end = time.monotonic() + SECONDS
+            await asyncio.gather(load.users(end), load.bad_luck(end))
+
+            async def at_rest():
+                return time.monotonic() - oracle.last_write > REST_SECONDS
+
+            await until(at_rest, "the writes to stop", 240)
+            for task in endless:
+                task.cancel()
+    oracle.check_evictions()
+    oracle.check_at_rest()
+    print(f"seed {SEED}: {dict(oracle.counts)}, through {dict(load.mishaps)}")
+    assert oracle.faults == []
+    assert min(oracle.counts[what] for what in ("binds", "evictions", "quarantines")) > 0

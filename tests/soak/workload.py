@@ -1,0 +1,128 @@
+"""Plays the users, the kubelets and the bad luck of a soak."""
+
+import asyncio
+import json
+import time
+from collections import Counter
+from contextlib import suppress
+from itertools import count
+
+from extender.kube.errors import ApiError
+from extender.sandbox import objects
+from tests.soak.oracle import name_of, node_of
+from tests.support.cluster import CPU, budget, quota
+
+NODES, CPUS, DEVICES = [f"n{n}" for n in range(12)], 8, 12
+LIFETIMES = {"low": (30, 90), "mid": (10, 30), "high": (4, 12)}
+MOST_WAITING = {"low": 6, "mid": 3, "high": 2}
+GUARDED = {"app": "guarded"}
+
+
+def policy(chance):
+    strategy = chance.choice(["LeastAllocated", "MostAllocated"])
+    health = {"quarantineFor": f"{chance.randint(5, 10)}s"}
+    return {"quota": {"enforce": True}, "scoring": {"strategy": strategy}, "health": health}
+
+
+class Workload:
+    def __init__(self, cluster, oracle, chance):
+        self.cluster, self.oracle, self.chance = cluster, oracle, chance
+        self.mishaps = Counter()
+        self._serial, self._ends, self._stops = count(), {}, {}
+
+    async def prepare(self):
+        await self.cluster.cpu_nodes(*NODES, cpus=CPUS, devices=DEVICES)
+        await self.cluster.create_all([budget("b", GUARDED, minAvailable=3), quota("q", {"cpu": "16"})])
+
+    async def kubelets(self):
+        """Runs bound pods, and finishes deletions after a grace period of up to 3 s."""
+        while True:
+            for pod in self.oracle.pods:
+                with suppress(ApiError):
+                    if "deletionTimestamp" in pod["metadata"]:
+                        grace = self.chance.choice([0, 0.5, 3])
+                        if self._stops.setdefault(name_of(pod), time.monotonic() + grace) <= time.monotonic():
+                            await self.cluster.delete(pod)
+                    elif node_of(pod) and pod["status"]["phase"] == "Pending":
+                        await self.cluster.run(pod)
+            await asyncio.sleep(0.1)
+
+    async def users(self, until):
+        """Keeps pods of each priority waiting, and ends each running pod when its time is up."""
+        while (now := time.monotonic()) < until:
+            pods = self.oracle.pods
+            waiting = Counter(pod["spec"]["priorityClassName"] for pod in pods if not node_of(pod))
+            priority = self.chance.choices(list(LIFETIMES), [6, 2, 1])[0]
+            with suppress(ApiError):
+                if waiting[priority] < MOST_WAITING[priority]:
+                    await self._add(priority)
+                for pod in pods:
+                    lifetime = self.chance.uniform(*LIFETIMES[pod["spec"]["priorityClassName"]])
+                    key = (name_of(pod), node_of(pod))
+                    if self._ends.setdefault(key, now + (lifetime if node_of(pod) else 40)) < now:
+                        await self._end(pod)
+            await asyncio.sleep(0.15)
+
+    async def _add(self, priority):
+        size, name = self.chance.randint(1, 6), f"{priority}-{next(self._serial)}"
+        shapes = [{"claimed": size}, {"claimed": size}, {"cpu": size}, {"cpu": 1, "claimed": size, "namespace": "team"}]
+        labels = GUARDED if priority == "low" and self.chance.random() < 0.3 else {}
+        await self.cluster.add(name, priorityClassName=priority, labels=labels, **self.chance.choice(shapes))
+
+    async def _end(self, pod):
+        if pod["status"]["phase"] == "Running" and self.chance.random() < 0.5:
+            await self.cluster.set_status(pod, {"phase": "Succeeded"})
+        else:
+            await self.cluster.delete(pod)
+
+    async def bad_luck(self, until):
+        """Goes through every kind of mishap in a random order, again and again."""
+        kinds = [self.fail_device, self.fail_device, self.lose_node, self.lose_slice, self.reload, self.kill_extender]
+        kinds += [self.kill_extender, self.restart_apiserver]
+        await asyncio.sleep(8)
+        while time.monotonic() < until or not self.mishaps:
+            for mishap in self.chance.sample(kinds, len(kinds)):
+                if time.monotonic() < until or not self.mishaps[mishap.__name__]:
+                    self.mishaps[mishap.__name__] += 1
+                    await mishap()
+                    await asyncio.sleep(self.chance.uniform(1, 6))
+
+    async def fail_device(self):
+        running = [p for p in self.oracle.pods if p["status"]["phase"] == "Running" and self.oracle.devices_of(p)]
+        for pod in self.chance.sample(running, min(len(running), 1)):
+            device = "/".join((CPU, *self.oracle.devices_of(pod)[0]))
+            with suppress(ApiError):
+                report = objects.health_status(pod["spec"]["resourceClaims"][0]["name"], device, "Unhealthy")
+                await self.cluster.set_status(pod, report)
+                await asyncio.sleep(1)
+                await self.cluster.delete(pod)
+
+    async def lose_node(self):
+        name = self.chance.choice(NODES)
+        await self.cluster.delete(objects.node(name))
+        await self.cluster.delete(objects.resource_slice(name, CPU, []))
+        for pod in self.oracle.pods:
+            with suppress(ApiError):
+                if node_of(pod) == name:
+                    await self.cluster.delete(pod)
+        await asyncio.sleep(2)
+        await self.cluster.cpu_nodes(name, cpus=CPUS, devices=DEVICES)
+
+    async def lose_slice(self):
+        listed = objects.resource_slice(
+            self.chance.choice(NODES), CPU, [objects.device(f"cpudev{n:03}") for n in range(DEVICES)]
+        )
+        await self.cluster.delete(listed)
+        await asyncio.sleep(2)
+        await self.cluster.create(listed)
+
+    async def reload(self):
+        self.cluster.policy_file.write_text(json.dumps({"version": 1, **policy(self.chance)}))
+
+    async def kill_extender(self):
+        await self.cluster.restart_extender()
+
+    async def restart_apiserver(self):
+        self.cluster.sandbox.apiserver.kill()
+        self.cluster.sandbox.apiserver.start()
+        await asyncio.to_thread(self.cluster.sandbox.wait_for_apiserver)
