@@ -17,6 +17,8 @@ jobs:
       SANDBOX_KUBERNETES: ${{ matrix.kubernetes }}
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # Each release's unit tests run on the new code.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
