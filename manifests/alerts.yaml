@@ -34,7 +34,26 @@ groups:
         expr: sum(increase(dra_extender_foreign_binds_total[15m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: Another scheduler is placing pods on nodes with DRA devices.
+          summary: Another scheduler is allocating devices, or filling nodes whose claims it cannot see.
+      - alert: DraExtenderClaimsHidden
+        expr: >-
+          max by (resource) (dra_extender_node_hidden) > 0
+          and on () count(dra_extender_webhook_ready) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Despite the webhook, some pods' claimed {{ $labels.resource }} is hidden from autoscalers and other schedulers.
+      - alert: DraExtenderWebhookNotMirroring
+        expr: sum by (cause) (increase(dra_extender_webhook_unmirrored_total{cause=~"Stale|Timeout|Fault"}[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The webhook keeps leaving pods unmirrored ({{ $labels.cause }}).
+      - alert: DraExtenderPodsBlocked
+        expr: max(dra_extender_longest_blocked_seconds) > 900
+        labels: {severity: warning}
+        annotations:
+          summary: A pod has waited for 15 minutes although the scheduler sees room for it, so no autoscaler will help.
       - alert: DraExtenderBindsFailing
         expr: >-
           sum(rate(dra_extender_binds_total{result!="bound"}[10m]))

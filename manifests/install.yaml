@@ -1,12 +1,13 @@
 # Rendered from manifests/chart by `make manifests`. Set both images before applying it.
 ---
-# Source: dra-extender/templates/deployment.yaml
+# Source: dra-extender/templates/config.yaml
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
   name: dra-extender
 value: 1000000000
 description: The scheduler that dra-extender's pods depend on.
+
 ---
 # Source: dra-extender/templates/namespace.yaml
 apiVersion: v1
@@ -42,7 +43,7 @@ metadata:
   labels:
     app.kubernetes.io/name: dra-extender
 ---
-# Source: dra-extender/templates/deployment.yaml
+# Source: dra-extender/templates/config.yaml
 apiVersion: v1
 kind: ConfigMap
 metadata:

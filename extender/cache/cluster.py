@@ -170,13 +170,15 @@ class Cluster:
         return next(filter(None, map(self._unreadable_claims.get, pod.claim_keys())), "")
 
     def _pod_info(self, pod: Pod) -> PodInfo:
-        requested = footprint.total(pod.resources, (), pod.status_resources, (), self.minor)
-        pod_info = PodInfo(pod, pod.node, requested, requested, "bound")
+        resources, status = pod.resources, pod.status_resources
+        requested = footprint.requested(resources, status, self.minor)
+        total = footprint.total(resources, (), status, (), self.minor) if resources.mirrored else requested
+        pod_info = PodInfo(pod, pod.node, total, requested, "bound")
         if not pod.claims:
             return pod_info
         if entries := self.entries_of(pod):
             recorded = [entry.claim for entry in pod.recorded]
-            pod_info.total = footprint.total(pod.resources, entries, pod.status_resources, recorded, self.minor)
+            pod_info.total = footprint.total(resources, entries, status, recorded, self.minor, bound=True)
             if pod.annotation is None:
                 self.unrecorded.add(pod.uid)
         if names := self.policy.class_names:

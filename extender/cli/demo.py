@@ -17,9 +17,9 @@ from extender.verbs import configuration
 @click.option("--kubernetes-version", "version", default="1.34", show_default=True)
 @click.option("--feature-gates", "gates", default="", metavar="GATE=true,...", help="For every component.")
 def command(keep: bool, version: str, gates: str) -> None:
-    """Run one burst of pods with and without the extender, then fail a GPU."""
+    """Run one burst of pods with and without the extender, fail a GPU, and run the burst through the webhook."""
     try:
-        from extender.sandbox import acts, plane
+        from extender.sandbox import acts, objects, plane
         from extender.sandbox.binaries import SandboxError
     except ImportError as error:
         advice = 'install this project with its sandbox extra, as in: pip install ".[sandbox]"'
@@ -31,13 +31,15 @@ def command(keep: bool, version: str, gates: str) -> None:
         # The gate lets the demo play a kubelet that reports on its devices. It is on by default from 1.36.
         with plane.Sandbox(version, f"ResourceHealthStatus=true,{gates}".rstrip(",")) as sandbox:
             output.say("Started etcd, kube-apiserver and kube-controller-manager on loopback.")
-            extender = sandbox.start_extender()
+            extender, webhook = sandbox.start_extender(), sandbox.start_webhook()
             sandbox.start_scheduler(configuration.scheduler(acts.STOCK, [], leader_elect=False))
             extender.wait_until_ready()
             ours = configuration.scheduler(acts.OURS, [configuration.extender(extender.url)], leader_elect=False)
             sandbox.start_scheduler(ours)
             output.say("Started a stock kube-scheduler, and another that calls dra-extender.")
-            asyncio.run(acts.perform(str(sandbox.kubeconfig), output.say, output.print_table))
+            webhook.wait_until_ready()
+            hook = objects.webhook_configuration("dra-extender", webhook.url, sandbox.ca.read_bytes(), acts.MIRRORED)
+            asyncio.run(acts.perform(str(sandbox.kubeconfig), output.say, output.print_table, hook))
             if keep:
                 output.say()
                 output.say("The cluster is still running. In another terminal:")

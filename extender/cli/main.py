@@ -10,7 +10,7 @@ from extender.kube.errors import ApiError
 from policy.model.fields import Malformed
 
 STARTED = time.monotonic()
-_COMMANDS = ("serve", "explain", "nodes", "devices", "release", "scheduler-config", "demo")
+_COMMANDS = ("serve", "webhook", "explain", "nodes", "devices", "release", "scheduler-config", "demo")
 
 
 class _Commands(click.Group):

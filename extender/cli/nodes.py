@@ -31,14 +31,19 @@ def command(form: str, **source: Any) -> None:
             node["name"],
             name,
             *(amounts[part] for part in _PARTS),
+            node["hidden"].get(name, "0"),
             "OVERCOMMITTED" if amounts["overcommitted"] else "CLOSED" if node["closed"] else "",
         )
         for node in nodes
         for name, amounts in node["resources"].items()
     ]
-    output.print_table(("NODE", "RESOURCE", *(part.upper() for part in _PARTS), ""), rows)
+    output.print_table(("NODE", "RESOURCE", *(part.upper() for part in _PARTS), "HIDDEN", ""), rows)
     output.say()
     output.say(f"{sum(node['overcommitted'] for node in nodes)} of {len(nodes)} nodes are overcommitted.")
+    if hiding := [node for node in nodes if node["hiddenPods"]]:
+        output.say("These pods' claims are hidden from autoscalers, quota and other schedulers:")
+    for node in hiding:
+        output.say(f"  {node['name']}: {', '.join(node['hiddenPods'])}")
     for node in nodes:
         for message in node["closed"]:
             output.say(f"Node {node['name']} is closed: {message}")
@@ -67,6 +72,8 @@ def describe(node_info: NodeInfo) -> Json:
         "name": node_info.node.name,
         "overcommitted": bool(over),
         "closed": sorted(set(node_info.closed.values())),
+        "hidden": quantity.format_amounts({name: amount for name, amount in node_info.hidden.items() if amount}),
+        "hiddenPods": sorted(str(pod_info.pod) for pod_info in node_info.holders.values() if pod_info.hidden),
         "pods": len(node_info.holders),
         "resources": resources,
     }

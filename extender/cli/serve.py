@@ -7,20 +7,11 @@ from pathlib import Path
 import click
 import uvloop
 
-from extender.cli import files, options, service
-from extender.cli.service import Address, Settings
+from extender.cli import files, options, running, service
+from extender.cli.options import Address
+from extender.cli.service import Settings
 from extender.telemetry import logs
-from extender.verbs.tls import RotatingContext, TlsFiles
-from policy.model.fields import Malformed
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-
-
-def _address(context: click.Context, option: click.Parameter, value: str) -> Address:
-    host, colon, port = value.rpartition(":")
-    if not colon or not port.isdecimal() or int(port) > 65535:
-        raise click.BadParameter("expected [HOST]:PORT")
-    return Address(host.strip("[]") or None, int(port))
+from extender.tls import TlsFiles
 
 
 def _lease(context: click.Context, option: click.Parameter, value: str | None) -> tuple[str, str] | None:
@@ -40,8 +31,10 @@ def _is_loopback(host: str | None) -> bool:
 @click.command("serve")
 @options.kubeconfig
 @options.policy
-@click.option("--listen", default="127.0.0.1:8888", show_default=True, callback=_address, help="Verbs and probes.")
-@click.option("--metrics-listen", default=":8889", show_default=True, callback=_address, help="Metrics and probes.")
+@click.option(
+    "--listen", default="127.0.0.1:8888", show_default=True, callback=options.address, help="Verbs and probes."
+)
+@options.metrics_listen
 @click.option("--namespace", metavar="NS", help="For placeholder claims. Default: the pod's own, or the context's.")
 @click.option("--observe", is_flag=True, help="Pass every node, write only Bindings, and report what would be refused.")
 @click.option(
@@ -51,15 +44,15 @@ def _is_loopback(host: str | None) -> bool:
     help="Act only while our scheduler holds this Lease.",
 )
 @click.option("--identity", metavar="HOSTNAME", help="Our scheduler's host name. Default: this host's.")
-@click.option("--tls-cert", type=_FILE, help="The certificate with which to serve verbs.")
-@click.option("--tls-key", type=_FILE, help="Its key.")
-@click.option("--tls-client-ca", type=_FILE, help="Only clients that this CA signed may call.")
+@click.option("--tls-cert", type=options.FILE, help="The certificate with which to serve verbs.")
+@click.option("--tls-key", type=options.FILE, help="Its key.")
+@click.option("--tls-client-ca", type=options.FILE, help="Only clients that this CA signed may call.")
 @click.option(
     "--insecure-listen",
     is_flag=True,
     help="Serve verbs beyond loopback without TLS: anyone can bind any pod.",
 )
-@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
+@options.log_level
 @click.pass_obj
 def command(
     started: float,
@@ -88,10 +81,7 @@ def command(
     if identity and not follow_lease:
         raise click.UsageError("--identity needs --follow-lease")
     policy = files.read_policy(policy_file)
-    try:
-        certificates = RotatingContext(TlsFiles(*paths)) if paths else None
-    except OSError as error:
-        raise Malformed(f"cannot use the TLS files: {error}") from None
+    certificates = running.load_certificates(TlsFiles(*paths)) if paths else None
     logs.configure(log_level)
     who = identity or socket.gethostname()
     settings = Settings(

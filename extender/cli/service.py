@@ -1,28 +1,24 @@
 """Puts the running extender together."""
 
 import asyncio
-import gc
-import signal
-import ssl
-import time
-from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import structlog
-from aiohttp import web
 
 from extender.cache import selector_worker
 from extender.cache.cluster import Cluster
-from extender.cli import files, output
+from extender.cli import files, output, running
+from extender.cli.options import Address
+from extender.cli.running import Job
 from extender.controllers import backfill, leadership, quarantine, reloading
 from extender.controllers.gauges import GaugeCollector
 from extender.controllers.pending import PendingPodController
 from extender.controllers.quarantine import Quarantiner
 from extender.kube import api as calls
-from extender.kube import discovery, permissions
+from extender.kube import permissions
 from extender.kube.api import Api
 from extender.kube.discovery import Discovery
 from extender.kube.informer import Informer
@@ -31,25 +27,17 @@ from extender.kube.readiness import Readiness
 from extender.queue.pending import PendingPods
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics
+from extender.tls import RotatingContext
 from extender.verbs import app
 from extender.verbs.bind import Binder
 from extender.verbs.context import Context
-from extender.verbs.tls import RotatingContext
 from policy.config.settings import Policy
 from policy.model import kinds
 
 WATCHED = [kind for kind in kinds.BY_NAME.values() if kind is not kinds.TEMPLATE]
-_SLOW_COLLECTION_SECONDS = 0.005
 _FLUSH_SECONDS = 2
 
 log = structlog.get_logger()
-
-
-class Address(NamedTuple):
-    """Where to listen. A host of None means every interface."""
-
-    host: str | None
-    port: int
 
 
 class Settings(NamedTuple):
@@ -69,35 +57,25 @@ class Settings(NamedTuple):
 async def run(settings: Settings, policy: Policy, started: float) -> None:
     """Until SIGTERM or SIGINT, and then until the binds in flight have finished."""
     selector_worker.shared().start()
-    freeze_survivors_of_slow_collections()
+    running.freeze_survivors_of_slow_collections()
     async with calls.connect(settings.kubeconfig) as api, AsyncExitStack() as stack:
         service = Service(api, settings, policy)
         tls = settings.certificates.listening if settings.certificates else None
-        await _listen(
+        await running.listen(
             stack, app.monitoring_app(service.context, service.gauge_collector.scrape), settings.metrics_listen
         )
-        verbs = await _listen(
+        verbs = await running.listen(
             stack, app.verbs_app(service.context, service.binder, settings.observe), settings.listen, tls
         )
         await service.check()
         await asyncio.to_thread(selector_worker.shared().wait_until_started)
 
-        stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        tasks = [asyncio.create_task(job) for job in (stop.wait(), *service.jobs(started))]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()  # A job never ends, so if one has, we must not go on without it.
+        async with running.until_stopped(service.jobs(started)):
             log.info("stopping")
             await verbs.cleanup()
             await service.binder.drain()
             with suppress(TimeoutError):
                 await asyncio.wait_for(service.context.events.flush(), _FLUSH_SECONDS)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Service:
@@ -132,8 +110,7 @@ class Service:
         if not self.settings.observe:
             taints = quarantine.uses_taint_rules(policy.quarantine_method, server)
             needed += permissions.to_enforce(server, self.namespace, policy.preempts, taints)
-        if missing := await discovery.patiently(lambda: discovery.denied(self.api, needed)):
-            raise output.Failure(f"forbidden: dra-extender lacks the permission to {', '.join(map(str, missing))}")
+        await running.require(self.api, needed)
         log.info(
             "starting",
             kubernetes=f"1.{server.minor}",
@@ -141,10 +118,10 @@ class Service:
             observe=self.settings.observe,
         )
 
-    def jobs(self, started: float) -> list[Coroutine[Any, Any, object]]:
+    def jobs(self, started: float) -> list[Job]:
         api, settings, readiness = self.api, self.settings, self.readiness
         readiness.informers = self._informers()
-        jobs: list[Coroutine[Any, Any, object]] = [
+        jobs: list[Job] = [
             *(informer.run() for informer in readiness.informers if informer.kind is not kinds.POD),
             leadership.watch_pods(readiness, started),
             leadership.lead(readiness, started, self._take_over),
@@ -158,7 +135,7 @@ class Service:
                 reloading.follow_policy(Path(settings.policy_file), load, self.cluster, readiness, self.metrics)
             )
         if settings.certificates:
-            jobs.append(reloading.follow_certificates(settings.certificates.files, settings.certificates.reload))
+            jobs.append(reloading.follow_certificates(settings.certificates.files.paths, settings.certificates.reload))
         if not settings.observe:
             events = self.context.events
             waiting = PendingPodController(api, self.pending, readiness, events, self.metrics).loop()
@@ -189,36 +166,3 @@ class Service:
         if not self.settings.observe:
             self.pending.resume()
             self.quarantiner.take_over()
-
-
-async def _listen(
-    stack: AsyncExitStack, application: web.Application, address: Address, tls: ssl.SSLContext | None = None
-) -> web.AppRunner:
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=25)
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
-    try:
-        await web.TCPSite(runner, *address, ssl_context=tls, backlog=1024).start()
-    except OSError as error:
-        raise output.Failure(f"cannot listen on {address.host or ''}:{address.port}: {error.strerror}") from None
-    return runner
-
-
-def freeze_survivors_of_slow_collections() -> None:
-    """A full collection walks every object, and a large cache has millions.
-
-    The cache holds no cycles that it does not break itself, so what survives a slow collection is
-    exempted from later ones. Reference counting still frees it.
-    """
-    began = 0.0
-
-    def watch(phase: str, info: dict[str, int]) -> None:
-        nonlocal began
-        if phase == "start":
-            began = time.perf_counter()
-        elif info["generation"] == 2 and time.perf_counter() - began > _SLOW_COLLECTION_SECONDS:
-            gc.freeze()
-
-    gc.freeze()
-    gc.set_threshold(5000, 5, 5)  # By default a single reply to prioritize is enough to start one.
-    gc.callbacks.append(watch)

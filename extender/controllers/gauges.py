@@ -14,6 +14,7 @@ from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
 from extender.queue.pending import PendingPods
 from extender.telemetry.metrics import PREFIX, Metrics
+from policy.accounting import footprint
 from policy.devices import health
 from policy.model import quantity
 from policy.model.pods import Pod
@@ -49,10 +50,11 @@ class GaugeCollector:
     observing: bool
 
     def note_binding(self, pod: Pod, ours: bool) -> None:
+        """Another scheduler's bind is a risk if claims on the node are hidden from it, or if it allocates too."""
         self.metrics.pods_bound.labels(pod.attributes.scheduler).inc()
         if not ours and self.readiness.leading and not pod.attributes.daemon:
             node_info = self.pending.cluster.ledger.node_infos.get(pod.node)
-            if node_info and node_info.node_devices.slice_infos:
+            if node_info and (pod.claims or (any(node_info.hidden.values()) and footprint.total(pod.resources))):
                 self.metrics.foreign.inc()
 
     async def scrape(self) -> bytes:
@@ -78,13 +80,14 @@ class GaugeCollector:
         ages: dict[tuple[str, ...], float] = {
             (i.kind.name,): now - i.contact for i in self.readiness.informers if i.contact is not None
         }
-        blocked = sum(queued.is_blocked for queued in self.pending.queued.values())
+        blocked = [now - queued.since for queued in self.pending.queued.values() if queued.is_blocked]
         return [
             _single("ready", "1 while the cache is complete and fresh.", not self.readiness.cache_problem()),
             _single("leader", "1 while this replica answers verbs.", self.readiness.leading),
             _single("observing", "1 under --observe.", self.observing),
             _single("reservations", "Binds that the watches have not yet confirmed.", len(cluster.assumed_pods)),
-            _single("blocked_pods", "Pending pods that the scheduler would place, but for us.", blocked),
+            _single("blocked_pods", "Pending pods that the scheduler would place, but for us.", len(blocked)),
+            _single("longest_blocked_seconds", "How long the oldest of those has waited.", max(blocked, default=0)),
             _Gauge("cache_age_seconds", "Time since a watch last showed signs of life.", ["kind"], ages),
             _Gauge(
                 "status_shape",
@@ -99,6 +102,7 @@ class GaugeCollector:
             "allocatable": lambda node_info, name: node_info.node.allocatable[name],
             "requested": lambda node_info, name: node_info.requested.get(name, 0),
             "claimed": NodeInfo.claimed,
+            "hidden": lambda node_info, name: node_info.hidden.get(name, 0),
         }
         samples: dict[str, dict[tuple[str, ...], float]] = {part: {} for part in amounts}
         overcommitted = closed = 0

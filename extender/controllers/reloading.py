@@ -10,7 +10,7 @@ from extender.cache.cluster import Cluster
 from extender.kube.discovery import Discovery
 from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
-from extender.telemetry.metrics import Metrics
+from extender.telemetry.metrics import ProcessMetrics
 from policy.config.settings import Policy
 from policy.model.fields import Malformed
 
@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 
 async def follow_policy(
-    path: Path, load: Callable[[], Policy], cluster: Cluster, readiness: Readiness, metrics: Metrics
+    path: Path, load: Callable[[], Policy], cluster: Cluster, readiness: Readiness, metrics: ProcessMetrics
 ) -> None:
     async for _ in _changes([path]):
         try:

@@ -105,7 +105,7 @@ class InFlightPods:
             for node_info in [n for n in tight if own <= n.free.get(resource, 0) < worst[resource]]:
                 rivals = [other for other in others if node_info.node.name in other.by_node]
                 # The scheduler counts requests itself, so only claims can take it by surprise.
-                hidden = node_info.claimed(resource) or any(f.pod.claims for f in (result, *rivals))
+                hidden = node_info.hidden.get(resource) or any(f.pod.claims for f in (result, *rivals))
                 if hidden and node_info.free[resource] < own + sum(f.largest_total.get(resource, 0) for f in rivals):
                     return [rival.pod.uid for rival in rivals]
         return []

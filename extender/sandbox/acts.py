@@ -1,8 +1,8 @@
-"""The demo's two acts. Every figure shown is read back from the API server."""
+"""The demo's three acts. Every figure shown is read back from the API server."""
 
 import asyncio
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +14,7 @@ from policy.model import kinds, quarantines
 from policy.model.fields import Json
 
 STOCK, OURS = "stock", "dra-extender"
+MIRRORED = "mirrored"
 _NODES, _CPUS, _PODS, _SIZE = 10, 16, 40, 4
 _CPU, _GPU = "dra.cpu", "gpu.nvidia.com"
 _QUIET_SECONDS = 2.5
@@ -22,11 +23,14 @@ _REJECTED = "nodes are available"
 Table = Callable[[Sequence[str], Sequence[Sequence[str]]], None]
 
 
-async def perform(kubeconfig: str, say: Callable[[str], None], table: Table) -> None:
+async def perform(kubeconfig: str, say: Callable[[str], None], table: Table, webhook: Json | None = None) -> None:
+    """`webhook` is the configuration that sends the pods of the namespace MIRRORED to a running webhook."""
     async with calls.connect(kubeconfig) as api:
         demo = _Demo(Client(api), say, table)
         await demo.overcommit()
         await demo.failing_gpu()
+        if webhook:
+            await demo.mirror(webhook)
 
 
 @dataclass
@@ -44,37 +48,71 @@ class _Demo:
         )
         for scheduler in (STOCK, OURS):
             await self.client.create_all(_nodes(scheduler))
-            await self.client.create_all(_burst(scheduler))
+            await self.client.create_all(_burst(scheduler, scheduler))
         pods = await self._settled()
-        requested: Counter[str] = Counter()
-        claimed: Counter[str] = Counter()
-        for pod in pods:
-            if node := pod["spec"].get("nodeName"):
-                requested[node] += int(pod["spec"]["containers"][0]["resources"].get("requests", {}).get("cpu", 0))
-                claimed[node] += len(await self.client.devices_of(pod))
-
-        def cell(node: str) -> str:
-            used = requested[node] + claimed[node]
-            verdict = "  OVERCOMMITTED" if used > _CPUS else ""
-            return f"{used}/{_CPUS} ({requested[node]:2} + {claimed[node]:2} claimed){verdict}"
-
+        usage = await self._usage(pods)
         self.say("")
-        rows = [(str(n), cell(f"{STOCK}-{n}"), cell(f"{OURS}-{n}")) for n in range(_NODES)]
+        rows = [(str(n), usage[f"{STOCK}-{n}"], usage[f"{OURS}-{n}"]) for n in range(_NODES)]
         self.table(("NODE", "STOCK SCHEDULER", "WITH DRA-EXTENDER"), rows)
         waiting = Counter(_cause(pod) for pod in pods if not pod["spec"].get("nodeName"))
         self.say("")
         for cause, count in waiting.most_common():
             self.say(f"{count} pods wait: {cause}")
 
-    async def _settled(self) -> list[Json]:
+    async def mirror(self, webhook: Json) -> None:
+        client = self.client
+        self.say("")
+        self.say("Act 3. The stock scheduler gets the same burst again, with no extender, but through our webhook.")
+        metadata = {"name": MIRRORED, "namespace": MIRRORED}
+        await client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": MIRRORED}})
+        template = objects.template("cpus", objects.request(_CPU, _SIZE), namespace=MIRRORED)
+        await client.create_all([webhook, template, *_nodes(MIRRORED)])
+        burst = list(_burst(STOCK, MIRRORED, MIRRORED))
+
+        async def called() -> bool:
+            return "resources" in (await client.dry_run(burst[0]))["spec"]
+
+        async def quota_used() -> str:
+            return str((await client.get(kinds.QUOTA, MIRRORED, MIRRORED))["status"].get("used", {}).get("cpu", ""))
+
+        await until(called, "the API server to call the webhook")
+        await client.create(
+            {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": {"cpu": "1000"}}}
+        )
+        await until(quota_used, "the quota's status")
+        for pod in burst:  # One at a time, as each updates the quota.
+            await client.create(pod)
+        usage = await self._usage(await self._settled(MIRRORED))
+        self.say("")
+        self.table(
+            ("NODE", "STOCK SCHEDULER WITH THE WEBHOOK"), [(str(n), usage[f"{MIRRORED}-{n}"]) for n in range(_NODES)]
+        )
+        self.say("")
+        requested = sum(map(_requested, burst))
+        self.say(f"The namespace's ResourceQuota counts {await quota_used()} CPUs. Its containers request {requested}.")
+
+    async def _usage(self, pods: list[Json]) -> dict[str, str]:
+        requested: Counter[str] = Counter()
+        claimed: Counter[str] = Counter()
+        for pod in pods:
+            if node := pod["spec"].get("nodeName"):
+                requested[node] += _requested(pod)
+                claimed[node] += len(await self.client.devices_of(pod))
+        cells: dict[str, str] = defaultdict(lambda: f"0/{_CPUS}")
+        for node, used in (requested + claimed).items():
+            verdict = "  OVERCOMMITTED" if used > _CPUS else ""
+            cells[node] = f"{used}/{_CPUS} ({requested[node]:2} + {claimed[node]:2} claimed){verdict}"
+        return cells
+
+    async def _settled(self, namespace: str = "default") -> list[Json]:
         """Once each pod is bound or rejected, and stays so."""
 
         async def at_rest() -> list[Json] | None:
-            before = await self.client.all(kinds.POD)
+            before = await self.client.all(kinds.POD, namespace)
             if not all(pod["spec"].get("nodeName") or _REJECTED in sandbox_client.failure(pod) for pod in before):
                 return None
             await asyncio.sleep(_QUIET_SECONDS)
-            after = await self.client.all(kinds.POD)
+            after = await self.client.all(kinds.POD, namespace)
             return after if [p["spec"] for p in before] == [p["spec"] for p in after] else None
 
         return await until(at_rest, "the burst to settle", 180)
@@ -121,11 +159,15 @@ def _nodes(scheduler: str) -> Iterator[Json]:
         yield objects.resource_slice(name, _CPU, [objects.device(f"cpudev{n:03}") for n in range(_CPUS)])
 
 
-def _burst(scheduler: str) -> Iterator[Json]:
+def _burst(scheduler: str, pool: str, namespace: str = "default") -> Iterator[Json]:
+    where: Json = {"scheduler": scheduler, "namespace": namespace, "nodeSelector": {"pool": pool}}
     for n in range(_PODS):
-        pool = {"pool": scheduler}
-        yield objects.pod(f"{scheduler}-claim-{n}", templates=["cpus"], scheduler=scheduler, nodeSelector=pool)
-        yield objects.pod(f"{scheduler}-plain-{n}", _SIZE, scheduler=scheduler, nodeSelector=pool)
+        yield objects.pod(f"{pool}-claim-{n}", templates=["cpus"], **where)
+        yield objects.pod(f"{pool}-plain-{n}", _SIZE, **where)
+
+
+def _requested(pod: Json) -> int:
+    return int(pod["spec"]["containers"][0]["resources"].get("requests", {}).get("cpu", 0))
 
 
 def _cause(pod: Json) -> str:

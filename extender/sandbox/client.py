@@ -46,6 +46,10 @@ class Client:
     async def create(self, obj: Json) -> Json:
         return await self.api.call("POST", path_of(obj, named=False), obj, seconds=60)
 
+    async def dry_run(self, obj: Json) -> Json:
+        """The object as admission would leave it."""
+        return await self.api.call("POST", path_of(obj, named=False), obj, {"dryRun": "All"})
+
     async def create_all(self, objects: Iterable[Json]) -> None:
         remaining = iter(objects)
 

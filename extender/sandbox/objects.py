@@ -1,5 +1,6 @@
 """Builds the objects that stand in for nodes, drivers and workloads."""
 
+import base64
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -109,3 +110,19 @@ def health_status(alias: str, resource_id: str, health: str) -> Json:
     report = {"name": f"claim:{alias}", "resources": [{"resourceID": resource_id, "health": health}]}
     container = {"name": "app", "image": IMAGE, "imageID": "", "ready": True, "restartCount": 0}
     return {"phase": "Running", "containerStatuses": [container | {"allocatedResourcesStatus": [report]}]}
+
+
+def webhook_configuration(name: str, url: str, ca: bytes, namespace: str) -> Json:
+    """Sends the new pods of one namespace to a webhook."""
+    hook = {
+        "name": "pods.dra-extender.webhook",
+        "clientConfig": {"url": f"{url}/mutate", "caBundle": base64.b64encode(ca).decode()},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "failurePolicy": "Ignore",
+        "reinvocationPolicy": "IfNeeded",
+    }
+    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "MutatingWebhookConfiguration"}
+    return kind | {"metadata": {"name": name}, "webhooks": [hook]}

@@ -26,7 +26,7 @@ _QPS = 2000
 
 
 class Extender(NamedTuple):
-    """A running `dra-extender serve`, and its two addresses."""
+    """A running `dra-extender serve` or `webhook`, and its two addresses."""
 
     process: Process
     url: str
@@ -40,12 +40,17 @@ class Sandbox:
     """A control plane on loopback, as a context manager. Nodes are only API objects, so bound pods never run."""
 
     def __init__(
-        self, version: str = binaries.DEFAULT_VERSION, gates: str = "", apiserver_flags: Sequence[str] = ()
+        self,
+        version: str = binaries.DEFAULT_VERSION,
+        gates: str = "",
+        apiserver_flags: Sequence[str] = (),
+        controllers: Sequence[str] = (),
     ) -> None:
-        """`gates` is as for `--feature-gates`, and goes to every component."""
+        """`gates` is as for `--feature-gates`, and goes to every component. `controllers` are run besides the usual."""
         self.bin = binaries.control_plane(version)
         self._gates = [f"--feature-gates={gates}"] if gates else []
         self._apiserver_flags = apiserver_flags
+        self._controllers = (*_CONTROLLERS, *controllers)
         self._cleanup = ExitStack()
         self._serial = count()
 
@@ -110,10 +115,21 @@ class Sandbox:
 
     def start_extender(self, *flags: str | Path, kubeconfig: Path | None = None) -> Extender:
         """Does not wait for it to be ready."""
-        verbs, metrics = (f"127.0.0.1:{self.port()}" for _ in range(2))
-        argv: list[str | Path] = [sys.executable, "-P", "-m", "extender", "serve", "--listen", verbs]
+        return self._start_command("serve", "http", flags, kubeconfig)
+
+    def start_webhook(self, *flags: str | Path, kubeconfig: Path | None = None) -> Extender:
+        """Unless it is to make its own, it gets a certificate from the sandbox's CA. Nothing calls it yet."""
+        if "--tls-secret" not in flags:
+            issued = self.authority.issue_cert("127.0.0.1")
+            pem = self.write("webhook.pem", issued.private_key_and_cert_chain_pem.bytes().decode())
+            flags = ("--tls-cert", pem, "--tls-key", pem, *flags)
+        return self._start_command("webhook", "https", flags, kubeconfig)
+
+    def _start_command(self, name: str, scheme: str, flags: Sequence[str | Path], kubeconfig: Path | None) -> Extender:
+        listen, metrics = (f"127.0.0.1:{self.port()}" for _ in range(2))
+        argv: list[str | Path] = [sys.executable, "-P", "-m", "extender", name, "--listen", listen]
         argv += ["--metrics-listen", metrics, "--kubeconfig", kubeconfig or self.kubeconfig, *flags]
-        return Extender(self.spawn("dra-extender", argv), f"http://{verbs}", f"http://{metrics}")
+        return Extender(self.spawn("dra-extender", argv), f"{scheme}://{listen}", f"http://{metrics}")
 
     def wait_for_apiserver(self, seconds: float = 120) -> None:
         self.apiserver.wait_for(f"{self.url}/readyz", ssl.create_default_context(cafile=self.ca), seconds)
@@ -143,7 +159,7 @@ class Sandbox:
             [
                 self.bin / "kube-controller-manager",
                 f"--kubeconfig={self.kubeconfig}",
-                f"--controllers={','.join(f'{name}-controller' for name in _CONTROLLERS)}",
+                f"--controllers={','.join(f'{name}-controller' for name in self._controllers)}",
                 "--leader-elect=false",
                 "--secure-port=0",
                 f"--kube-api-qps={_QPS}",

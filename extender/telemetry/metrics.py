@@ -1,10 +1,11 @@
 """What happened: counters and latencies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from policy.admission.doubts import Cause
 from policy.devices import forecast
 from policy.placement.verdict import Reason
 
@@ -13,8 +14,8 @@ VERBS = ("filter", "prioritize", "bind", "preempt")
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 
 
-class Metrics:
-    """The counters and histograms.
+class ProcessMetrics:
+    """What each of our processes exposes.
 
     Series with a known set of labels start at zero, so that their first increase shows in a rate.
     """
@@ -23,12 +24,34 @@ class Metrics:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         prometheus_client.ProcessCollector(registry=registry)
+        self.policy_valid = Gauge(
+            "policy_valid",
+            "0 while the policy file is bad and the last good one applies.",
+            (),
+            PREFIX,
+            registry=registry,
+        )
+        self.policy_valid.set(1)
+
+    def _counter(self, name: str, meaning: str, **label: Sequence[str]) -> Counter:
+        counter = Counter(name, meaning, list(label), PREFIX, registry=self.registry)
+        for values in label.values():
+            for value in values:
+                counter.labels(value)
+        return counter
+
+
+class Metrics(ProcessMetrics):
+    """The counters and histograms of `serve`."""
+
+    def __init__(self) -> None:
+        super().__init__()
         self.duration = Histogram(
             "verb_duration_seconds",
             "Time to answer a verb.",
             ["verb"],
             PREFIX,
-            registry=registry,
+            registry=self.registry,
             buckets=_SECONDS,
         )
         for verb in VERBS:
@@ -54,20 +77,26 @@ class Metrics:
         self.pods_bound = self._counter(
             "pods_bound", "Pods seen to become bound, by their schedulerName.", scheduler=()
         )
-        self.foreign = self._counter("foreign_binds", "Pods that another scheduler put on a node with DRA devices.")
+        self.foreign = self._counter("foreign_binds", "Binds by another scheduler that could not see all claims.")
         self.skipped = self._counter("skipped_objects", "Objects that could not be read.", kind=())
-        self.policy_valid = Gauge(
-            "policy_valid",
-            "0 while the policy file is bad and the last good one applies.",
+
+
+class WebhookMetrics(ProcessMetrics):
+    """The counters of `webhook`."""
+
+    def __init__(self, is_ready: Callable[[], bool]) -> None:
+        super().__init__()
+        self.duration = Histogram(
+            "webhook_duration_seconds",
+            "Time to answer an admission.",
             (),
             PREFIX,
-            registry=registry,
+            registry=self.registry,
+            buckets=_SECONDS,
         )
-        self.policy_valid.set(1)
-
-    def _counter(self, name: str, meaning: str, **label: Sequence[str]) -> Counter:
-        counter = Counter(name, meaning, list(label), PREFIX, registry=self.registry)
-        for values in label.values():
-            for value in values:
-                counter.labels(value)
-        return counter
+        results = ("mirrored", "unchanged", "left")
+        self.admissions = self._counter("webhook_admissions", "Pods by what became of their resources.", result=results)
+        self.left = self._counter("webhook_unmirrored", "Pods whose claims were left unmirrored.", cause=list(Cause))
+        self.routed = self._counter("webhook_routed", "Pods sent to our scheduler.")
+        ready = Gauge("webhook_ready", "1 while the cache is complete and fresh.", (), PREFIX, registry=self.registry)
+        ready.set_function(is_ready)

@@ -9,10 +9,10 @@ from typing import TypeVar
 import orjson
 import structlog
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from extender.kube.errors import ApiError
 from extender.queue.evaluators import ClaimMissing
+from extender.telemetry import probes
 from extender.verbs import bodies, observe, preempt, wire
 from extender.verbs import filter as enforcing
 from extender.verbs.bind import Binder
@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 
 def verbs_app(context: Context, binder: Binder, observing: bool) -> web.Application:
-    app = _with_probes(context, web.Application())
+    app = probes.add_to(web.Application(), context.readiness.unreadiness)
     route = partial(_route, context, asyncio.Lock())
     verbs = observe if observing else enforcing
     bind = partial(observe.bind, context) if observing else binder.bind
@@ -45,24 +45,7 @@ def verbs_app(context: Context, binder: Binder, observing: bool) -> web.Applicat
 
 
 def monitoring_app(context: Context, scrape: Callable[[], Awaitable[bytes]]) -> web.Application:
-    async def metrics(request: web.Request) -> web.Response:
-        return web.Response(body=await scrape(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
-
-    app = _with_probes(context, web.Application())
-    app.router.add_get("/metrics", metrics)
-    return app
-
-
-def _with_probes(context: Context, app: web.Application) -> web.Application:
-    async def healthz(request: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def readyz(request: web.Request) -> web.Response:
-        problem = context.readiness.unreadiness()
-        return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
-
-    app.router.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
-    return app
+    return probes.monitoring_app(context.readiness.unreadiness, scrape)
 
 
 def _route(

@@ -24,9 +24,6 @@ SMALL_BYTES = 2**20
 """A body up to this size is parsed in one piece."""
 MAX_PART_BYTES = 4 * 2**20
 """For the pod, the list of names, one node, or one node's victims."""
-MIN_BYTES_PER_VALUE = 6
-"""Real nodes average 15 or more."""
-_FREE_VALUES = 100_000
 _SPACE = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder()
 
@@ -170,6 +167,6 @@ class _Scanner:
     def _append(self, more: bytes) -> None:
         self.size += len(more)
         check_size(self.size)
-        if sum(map(more.count, (b",", b"{", b"["))) > _FREE_VALUES + len(more) // MIN_BYTES_PER_VALUE:
+        if fields.is_too_dense(more):
             raise TooLarge("the body holds far more JSON values than nodes and pods of its size would")
         self._window, self._at = self._window[self._at :] + more.decode("latin-1"), 0

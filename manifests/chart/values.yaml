@@ -1,5 +1,6 @@
 # secondScheduler: a Deployment of kube-scheduler with the extender beside it.
 # selfManaged: only the permissions, for the static pod in manifests/self-managed.
+# webhookOnly: no scheduler and no extender. It needs webhook.enabled.
 mode: secondScheduler
 
 # Renders the Namespace too. With Helm itself, use --create-namespace instead.
@@ -33,6 +34,30 @@ scheduler:
   featureGates: {}
   resources:
     requests: {cpu: 250m, memory: 256Mi}
+
+# Mirrors new pods' claims into pod-level requests, and routes them. It uses the extender's image and log level.
+webhook:
+  enabled: false
+  # Change no pod, and warn of what would be changed.
+  observe: false
+  # Which of the default scheduler's pods go to ours: claims, all or none. Only secondScheduler routes any.
+  # With all, they also get the toleration for admission.poolTaint.
+  route: claims
+  replicas: 2
+  # Only namespaces with these labels. Empty means all but the exempt ones and our own.
+  namespaceLabels: {}
+  exemptNamespaces: [kube-system, kube-public, kube-node-lease]
+  # For the MutatingWebhookConfiguration, as in {cert-manager.io/inject-ca-from: NAMESPACE/CERTIFICATE}.
+  annotations: {}
+  # By default the webhook makes and rotates its own.
+  certificate:
+    # A Secret with tls.crt and tls.key, for dra-extender-webhook.NAMESPACE.svc.
+    existingSecret: ""
+    # The PEM of the CA that signed it, unless an annotation injects that.
+    caBundle: ""
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 768Mi}
 
 # The policy file. A change takes effect without a restart.
 policy:

@@ -16,41 +16,65 @@ def total(
     status_resources: StatusResources | None = None,
     recorded: Collection[str] = (),
     minor: int = LATEST_MINOR,
+    bound: bool = False,
 ) -> Amounts:
     """Rounded once, and without zeros. The result is shared between pods: do not change it.
 
-    `recorded` names the claims that have a status entry, which the kubelet's own figures include.
+    `recorded` names the claims that have a status entry, which the kubelet's own figures include. A pod-level request
+    replaces containers and claims. But it never lowers them for a marked pod, nor for a `bound` one, whose owner
+    could have removed the mark.
     """
     if not entries:
-        return _total(resources, status_resources, (), (), minor)
+        return _total(resources, status_resources, (), (), minor, resources.mirrored)
     seen = quantity.total(entry.total() for entry in entries if entry.claim in recorded)
     unseen = quantity.total(entry.total() for entry in entries if entry.claim not in recorded)
-    return _total(resources, status_resources, tuple(seen.items()), tuple(unseen.items()), minor)
+    floor = bound or resources.mirrored
+    return _total(resources, status_resources, tuple(seen.items()), tuple(unseen.items()), minor, floor)
+
+
+def requested(
+    resources: PodResources, status_resources: StatusResources | None = None, minor: int = LATEST_MINOR
+) -> Amounts:
+    """The total without claims. For a marked pod, that leaves out the pod-level values that stand for them."""
+    if resources.mirrored:
+        return _unmirrored(resources, status_resources, minor)
+    return _total(resources, status_resources, (), (), minor, False)
+
+
+@lru_cache(4096)
+def _unmirrored(resources: PodResources, status_resources: StatusResources | None, minor: int) -> Amounts:
+    return _with_overhead(resources, _containers(resources, status_resources, {}, minor))
 
 
 @lru_cache(16384)
 def _total(
     resources: PodResources,
-    status_resources: StatusResources | None,
+    status: StatusResources | None,
     seen: tuple[tuple[str, int], ...],
     unseen: tuple[tuple[str, int], ...],
     minor: int,
+    floor: bool,
 ) -> Amounts:
-    if not status_resources:
-        amounts = quantity.total((_requested(resources), dict(seen)))
-    elif not features.of(minor).resizes_whole_pods:
-        amounts = quantity.total(
-            (pod_resources.peak(resources.containers, lambda c: _most(c, status_resources)), dict(seen))
-        )
-    else:
-        amounts = _while_resizing(resources, status_resources, dict(seen))
-    quantity.add(amounts, dict(unseen))
-    for name, requested in resources.pod_requests.items():
-        amounts[name] = requested
-        if status_resources and status_resources.has_pod_resources:
-            held = max(status_resources.pod_allocated.get(name, 0), status_resources.pod_actuated.get(name, 0))
-            amounts[name] = held if status_resources.infeasible else max(held, requested)
-    quantity.add(amounts, resources.overhead)
+    amounts = quantity.total((_containers(resources, status, dict(seen), minor), dict(unseen)))
+    for name, figure in resources.pod_requests.items():
+        if status and status.has_pod_resources:
+            held = max(status.pod_allocated.get(name, 0), status.pod_actuated.get(name, 0))
+            figure = held if status.infeasible else max(held, figure)
+        amounts[name] = max(figure, amounts.get(name, 0)) if floor else figure
+    return _with_overhead(resources, amounts)
+
+
+def _containers(resources: PodResources, status: StatusResources | None, recorded: Amounts, minor: int) -> Amounts:
+    """With the claims that have a status entry."""
+    if not status:
+        return quantity.total((_requested(resources), recorded))
+    if features.of(minor).resizes_whole_pods:
+        return _while_resizing(resources, status, recorded)
+    return quantity.total((pod_resources.peak(resources.containers, lambda c: _most(c, status)), recorded))
+
+
+def _with_overhead(resources: PodResources, amounts: Amounts) -> Amounts:
+    amounts = quantity.total((amounts, resources.overhead))
     return {n: quantity.round_up(a, MILLI if n == "cpu" else NANO) for n, a in amounts.items() if a}
 
 
@@ -70,27 +94,26 @@ def _most(container: Container, status_resources: StatusResources) -> Amounts:
     return quantity.largest(held if status_resources.infeasible else (container.requests, *held))
 
 
-def _while_resizing(resources: PodResources, status_resources: StatusResources, claimed: Amounts) -> Amounts:
+def _while_resizing(resources: PodResources, status: StatusResources, claimed: Amounts) -> Amounts:
     """From 1.37 the pod counts at the largest of its desired, allocated and actuated totals."""
-    totals = [] if status_resources.infeasible else [quantity.total((_requested(resources), claimed))]
-    if status_resources.pod_allocated and status_resources.pod_actuated:
-        return quantity.largest((*totals, status_resources.pod_allocated, status_resources.pod_actuated))
+    totals = [] if status.infeasible else [quantity.total((_requested(resources), claimed))]
+    whole = (status.pod_allocated, status.pod_actuated)
+    if all(whole) and not resources.pod_requests:
+        return quantity.largest((*totals, *whole))
 
     def allocated(container: Container) -> Amounts:
-        return status_resources.allocated.get(container.name) or (
-            {} if status_resources.infeasible else container.requests
-        )
+        return status.allocated.get(container.name) or ({} if status.infeasible else container.requests)
 
     totals.append(quantity.total((pod_resources.peak(resources.containers, allocated), claimed)))
-    totals.append(
-        pod_resources.peak(resources.containers, lambda c: status_resources.actuated.get(c.name) or allocated(c))
-    )
+    totals.append(pod_resources.peak(resources.containers, lambda c: status.actuated.get(c.name) or allocated(c)))
+    # Where the pod has a pod-level request, the kubelet's figure is that request, and says nothing of the containers.
+    totals += [{n: a for n, a in part.items() if n not in resources.pod_requests} for part in whole if all(whole)]
     return quantity.largest(totals)
 
 
 def pod_level_excess(resources: PodResources, entries: Sequence[ClaimStatus]) -> str:
     """How the containers and claims together pass what the pod as a whole declares, if they do."""
-    if not entries or not (resources.pod_requests or resources.pod_limits):
+    if not entries or resources.mirrored or not (resources.pod_requests or resources.pod_limits):
         return ""
     claimed = quantity.total(entry.total() for entry in entries)
     limits = quantity.total((pod_resources.peak(resources.containers, lambda c: c.limits), claimed))

@@ -17,6 +17,7 @@ MODULES: dict[str, str] = {
     "extender.kube.gate": "extender.kube.readiness",
     "extender.verbs.admission": "extender.verbs.bind_check",
     "extender.verbs.convoy": "extender.verbs.bind_batcher",
+    "extender.verbs.tls": "extender.tls",
     "extender.verbs.flights": "extender.queue.in_flight",
     "policy.devices.search": "policy.devices.allocator",
     "policy.devices.stock": "policy.devices.pools",
@@ -35,6 +36,7 @@ NAMES: dict[str, dict[str, str]] = {
     "extender.cache.health_tracker": {"Reports": "HealthTracker"},
     "extender.cache.inventory": {"Word": "HealthSignal", "Statement": "Signals"},
     "extender.cache.store": {"Agenda": "extender.cache.work_queue:WorkQueue"},
+    "extender.cli.service": {"freeze_survivors_of_slow_collections": "running.freeze_survivors_of_slow_collections"},
     "extender.cli.output": {"plain": "printable"},
     "extender.compat": {
         "MAX_WAITERS": "extender.queue.pending:MAX_PODS",

@@ -76,7 +76,7 @@ class Selection(NamedTuple):
     """The names of those among them on which a selector could not be evaluated."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class DeviceSet:
     """The devices of one slice, with the policy applied. Identical slices share one."""
 
@@ -85,12 +85,14 @@ class DeviceSet:
     per_device_reach: bool = field(init=False)
     binds_late: bool = field(init=False)
     faulty: tuple[str, ...] = field(init=False)
+    publishes_mappings: bool = field(init=False)
     _selections: FIFOCache[tuple[str, ...], Selection] = field(default_factory=lambda: FIFOCache(_MAX_SELECTIONS))
 
     def __post_init__(self) -> None:
         self.by_name = {device_info.device.name: device_info for device_info in self.items}
         self.per_device_reach = any(device_info.device.reach for device_info in self.items)
         self.binds_late = any(device_info.device.binds_late for device_info in self.items)
+        self.publishes_mappings = any(device_info.device.mappings for device_info in self.items)
         self.faulty = tuple(
             device_info.device.name for device_info in self.items if device_info.findings and device_info.fault
         )

@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_MIN_BYTES_PER_VALUE = 6
+"""Real nodes and pods average more than twice as many."""
+_FREE_VALUES = 100_000
 _SMALL_BYTES = 2048
 _LARGE_CACHE_BYTES = 8 * 2**20
 
@@ -28,6 +31,11 @@ class Malformed(ValueError):
 def unexpected(key: str, wanted: str, value: object) -> Malformed:
     found = "an object" if isinstance(value, dict) else "a list" if isinstance(value, list) else repr(value)
     return Malformed(f"{key:.80}: expected {wanted}, got {found:.60}")
+
+
+def is_too_dense(encoded: bytes) -> bool:
+    """True for JSON of so many tiny values that parsing it would take tens of times its size in memory."""
+    return sum(map(encoded.count, (b",", b"{", b"["))) > _FREE_VALUES + len(encoded) // _MIN_BYTES_PER_VALUE
 
 
 def section(raw: Json, key: str) -> Json:

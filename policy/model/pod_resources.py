@@ -8,6 +8,9 @@ from policy.model import fields, quantity
 from policy.model.fields import Json
 from policy.model.quantity import Amounts
 
+MARK = "dra-extender/mirrored"
+"""The annotation in which the webhook lists the pod-level values that it wrote, as `requests.cpu,requests.memory`."""
+
 
 class Container(NamedTuple):
     """One container's requests, limits and claims."""
@@ -30,6 +33,8 @@ class PodResources:
     pod_requests: Amounts
     pod_limits: Amounts
     overhead: Amounts
+    mirrored: bool = False
+    """The pod bears our mark, so its pod-level values are a floor under its true total, and not a bound on it."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -56,7 +61,7 @@ def peak(containers: Iterable[Container], size: Callable[[Container], Amounts]) 
     return quantity.largest((running, *steps))
 
 
-def parse_resources(spec: Json) -> PodResources:
+def parse_resources(spec: Json, mirrored: bool = False) -> PodResources:
     containers = [
         (c.get("name"), c.get("restartPolicy") or "", c.get("resources"))
         for c in fields.sections(spec, "initContainers")
@@ -64,7 +69,12 @@ def parse_resources(spec: Json) -> PodResources:
     for c in fields.sections(spec, "containers"):
         containers.append((c.get("name"), None, c.get("resources")))
     return _parse_resources(
-        {"containers": containers, "resources": spec.get("resources"), "overhead": spec.get("overhead")}
+        {
+            "containers": containers,
+            "resources": spec.get("resources"),
+            "overhead": spec.get("overhead"),
+            "mirrored": mirrored,
+        }
     )
 
 
@@ -80,7 +90,7 @@ def _parse_resources(raw: Json) -> PodResources:
         # The API server's default: what the containers request, else the limit.
         used = peak(containers, lambda container: container.requests)
         requests = limits | {name: used[name] for name in ("cpu", "memory") if name in used} | requests
-    return PodResources(containers, requests, limits, _read(raw, "overhead"))
+    return PodResources(containers, requests, limits, _read(raw, "overhead"), raw["mirrored"])
 
 
 def _container(name: object, restart_policy: object, raw_resources: object) -> Container:

@@ -109,7 +109,7 @@ def parse_pod(raw: Json) -> Pod:
         intern(fields.text(status, "phase") or "Pending"),
         metadata.get("deletionTimestamp") is not None,
         intern(fields.text(metadata, "creationTimestamp")),
-        pod_resources.parse_resources(spec),
+        pod_resources.parse_resources(spec, pod_resources.MARK in annotations),
         _attributes(metadata, spec, annotations),
     )
     containers = fields.sections(status, "containerStatuses")

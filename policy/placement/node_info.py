@@ -49,6 +49,15 @@ class PodInfo:
     results: tuple[DeviceResult, ...] = ()
     """Only where the cache cannot show them: not yet seen, or not yet allocated."""
 
+    @property
+    def hidden(self) -> Amounts:
+        """The part of its total that those who read only requests, such as autoscalers, do not see."""
+        if self.total is self.requested:
+            return {}
+        resources = self.pod.resources
+        shown = quantity.largest((self.requested, quantity.total((resources.pod_requests, resources.overhead))))
+        return {name: amount - shown.get(name, 0) for name, amount in self.total.items() if amount > shown.get(name, 0)}
+
 
 @dataclass(slots=True, eq=False)
 class NodeInfo:
@@ -74,6 +83,7 @@ class NodeInfo:
     """A pod whose `dominant_size` is less than this certainly fits."""
     closed: dict[Hashable, str] = field(default_factory=dict)
     """A message for each object on the node that we cannot read. While there is one, nothing fits."""
+    hidden: Amounts = field(default_factory=dict)
 
     def add(self, pod_info: PodInfo) -> None:
         """Call `recompute` before `free` or `base_score` is next read."""
@@ -87,6 +97,8 @@ class NodeInfo:
     def _count(self, pod_info: PodInfo, sign: int) -> None:
         quantity.add(self.used, pod_info.total, sign)
         quantity.add(self.requested, pod_info.requested, sign)
+        if pod_info.total is not pod_info.requested:
+            quantity.add(self.hidden, pod_info.hidden, sign)
         if pod_info.pod.attributes.daemon:
             quantity.add(self.daemons, pod_info.total, sign)
 
@@ -120,11 +132,8 @@ class NodeInfo:
     def copy(self, plus: Iterable[PodInfo] = (), minus: Iterable[str] = (), daemon: bool = False) -> "NodeInfo":
         """The same devices, with other pods. A DaemonSet pod may use the reserve."""
         node_info = replace(self, holders=dict(self.holders))
-        node_info.used, node_info.requested, node_info.daemons = (
-            dict(self.used),
-            dict(self.requested),
-            dict(self.daemons),
-        )
+        node_info.used, node_info.requested = dict(self.used), dict(self.requested)
+        node_info.daemons, node_info.hidden = dict(self.daemons), dict(self.hidden)
         if daemon:
             node_info.reserve = {}
         for uid in minus:

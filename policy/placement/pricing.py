@@ -43,7 +43,7 @@ def price(
     ]
     cost = PodCost(
         total,
-        footprint.total(resources),
+        footprint.requested(resources),
         (*((name, total[name]) for name in sorted(total) if name not in served), ("pods", NANO)),
         entries,
         devices,

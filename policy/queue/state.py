@@ -127,6 +127,8 @@ class QueuedPod(NamedTuple):
     unmarked: tuple[str, ...] = ()
     """Evicted pods whose DisruptionTarget condition does not yet say that they were preempted."""
 
+    since: float = math.inf
+    """When filter first rejected the pod."""
     observed: ObservedPod = ObservedPod()
     offer: Offer = Offer()
     abandoned: str = ""

@@ -80,7 +80,7 @@ def _passed(event: events.Passed, queued: QueuedPod, now: float) -> QueuedPod:
 @_handle.register
 def _rejected(event: events.Rejected, queued: QueuedPod, now: float) -> QueuedPod:
     before, offer = queued.offer, _offer(queued.offer, event.nodes, event.nominated, now)
-    queued = queued._replace(offer=offer, vetoed="")
+    queued = queued._replace(offer=offer, vetoed="", since=min(queued.since, now))
     if queued.phase in (Phase.DONE, Phase.SCHEDULING):
         unseen_at = now + UNSEEN_SECONDS if queued.observed.needs is None else math.inf
         return phases.unschedulable(queued)._replace(preempt_after=now + SCHEDULER_FIRST_SECONDS, deadline=unseen_at)

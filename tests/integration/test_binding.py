@@ -179,15 +179,15 @@ async def test_a_device_that_another_pod_holds_is_refused(cluster, proxy):
     assert await cluster.usage() == {"n1": 1}
 
 
-async def test_filter_tells_resolvable_from_unresolvable(cluster, proxy):
+async def test_filter_leaves_the_scheduler_no_node_to_preempt_on(cluster, proxy):
     await cluster.cpu_nodes("tiny", cpus=2)
     await cluster.bind(await cluster.allocated_pod("holder", "n1", range(8)), "n1")
     await cluster.reaches("node_allocatable", 2, node="tiny", resource="cpu")
     message = "Insufficient cpu, counting claims"
     assert await cluster.filter(objects.pod("p", 4), "n1", "n2", "tiny") == {
         "NodeNames": ["n2"],
-        "FailedNodes": {"n1": message},
-        "FailedAndUnresolvableNodes": {"tiny": message},
+        "FailedNodes": {},
+        "FailedAndUnresolvableNodes": {"n1": message, "tiny": message},
         "Error": "",
     }
     scores = await cluster.call("prioritize", {"Pod": objects.pod("p", 2), "NodeNames": ["n1", "n2"]})

@@ -42,7 +42,7 @@ async def test_the_forecast_names_the_devices_that_the_scheduler_allocates(own_c
     scheduler = cluster.start_scheduler("stock", extenders=[])
     outcomes, exercised, unexplained = Counter(), set(), []
     for turn in range(3):
-        cache = (await asyncio.to_thread(Source(kubeconfig=str(cluster.sandbox.kubeconfig)).load)).cache
+        cache = (await asyncio.to_thread(Source(kubeconfig=str(cluster.sandbox.kubeconfig)).load)).cluster
         await cluster.create_all(claim for case in cases for claim in case.pods[turn][1])
         await asyncio.sleep(1)
         await cluster.create_all(case.pods[turn][0] for case in cases)

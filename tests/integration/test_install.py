@@ -11,6 +11,7 @@ from extender.kube.errors import ApiError
 from extender.sandbox import objects
 from extender.sandbox.client import Client, path_of, until
 from extender.verbs import configuration
+from policy.queue import backoff
 from tests.support import chart
 from tests.support.cluster import LABEL
 from tests.support.sandbox import HOME, MINOR
@@ -191,7 +192,7 @@ async def test_kubeadm_applies_the_patch(cluster, tmp_path):
     (written,) = tmp_path.rglob("kube-scheduler.yaml")
     spec = yaml.safe_load(written.read_text())["spec"]
     path = "/etc/kubernetes/dra-extender-scheduler.yaml"
-    assert spec["containers"][0]["command"][-1] == f"--config={path}"
+    assert spec["containers"][0]["command"][-2:] == [f"--config={path}", f"--feature-gates={backoff.FEATURE_GATES}"]
     assert path in json.dumps(spec["containers"][0]["volumeMounts"]) and path in json.dumps(spec["volumes"])
 
 
@@ -228,3 +229,14 @@ async def test_the_admission_policies_keep_other_schedulers_out_of_the_pool(own_
     controller = cluster.sandbox.certified("system:serviceaccount:kube-system:daemon-set-controller")
     async with calls.connect(str(cluster.sandbox.write_kubeconfig(controller))) as api:
         assert await attempt(Client(api), daemon, tolerations=[POOL], nodeSelector=LABEL)
+
+
+def test_the_charts_scheduler_backs_off_unless_told_otherwise():
+    def gates(*settings):
+        return container(chart.render(*settings), "kube-scheduler")["command"][2:]
+
+    assert gates() == [f"--feature-gates={backoff.FEATURE_GATES}"]
+    assert gates("scheduler.featureGates.SchedulerPopFromBackoffQ=true") == [
+        "--feature-gates=SchedulerPopFromBackoffQ=true"
+    ]
+    assert gates("extender.enabled=false") == []

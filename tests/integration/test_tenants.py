@@ -27,7 +27,8 @@ async def test_a_pod_with_an_absurd_limit_is_counted(cluster, limit):
     assert await cluster.metric("skipped_objects_total") == 0
 
 
-async def test_json_that_only_go_would_accept_does_not_break_a_watch_or_a_list(cluster):
+async def test_json_that_only_go_would_accept_does_not_break_a_watch_or_a_list(own_cluster):
+    cluster = own_cluster
     await cluster.cpu_nodes("n1", cpus=8)
     await cluster.start()
     config = [{"opaque": {"driver": CPU, "parameters": {"x": "HERE"}}}]
@@ -108,7 +109,7 @@ async def test_no_body_costs_much_more_than_its_size(cluster):
     assert (await post("filter", start, b'{"metadata":{"name":"n"}},' * 800_000, b"{}]}}"))[0] == 413
     assert peak_mib(cluster) < 250
 
-    images = [{"names": [f"registry.example.com/image-{n}@sha256:{'0' * 64}"], "sizeBytes": n} for n in range(360)]
+    images = [{"names": [f"registry.example.com/image-{n}@sha256:{'0' * 64}"], "sizeBytes": n} for n in range(385)]
     template = objects.node("NAME", labels=LABEL)
     template["status"]["images"] = images
     nodes = [json.dumps(template).replace("NAME", f"n{n}").encode() + b"," for n in range(5000)]
@@ -128,7 +129,7 @@ async def test_the_selector_process_ends_with_us_and_is_replaced_if_it_dies(clus
     for child in extender.children(recursive=True):
         child.kill()
     await cluster.place("first", claimed=3)
-    await cluster.add("second", claimed=1, cpu=1)
+    await cluster.add("second", claimed=1, cpu=2)
     await cluster.rejected("second", "Insufficient cpu")
     helpers = extender.children(recursive=True)
     cluster.extender.process.kill()

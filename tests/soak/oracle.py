@@ -53,7 +53,8 @@ def claimed_by(pod):
 
 
 def size_of(pod):
-    return int(pod["spec"]["containers"][0]["resources"].get("requests", {}).get("cpu", 0)) + claimed_by(pod)
+    """The driver's claims are mirrored, so the container's request counts towards them."""
+    return max(int(pod["spec"]["containers"][0]["resources"].get("requests", {}).get("cpu", 0)), claimed_by(pod))
 
 
 class Oracle:

@@ -39,5 +39,5 @@ async def test_the_guarantees_hold_and_the_cluster_comes_to_rest():
     oracle.check_evictions()
     oracle.check_at_rest()
     print(f"seed {SEED}: {dict(oracle.counts)}, through {dict(load.mishaps)}")
-    assert oracle.faults == []
+    assert not oracle.faults, "\n".join(oracle.faults)
     assert min(oracle.counts[what] for what in ("binds", "evictions", "quarantines")) > 0

@@ -22,7 +22,8 @@ RELEASES = ["caf45bc"]
 
 
 def has_field(owner, name):
-    assigned = instance_attributes(ast.parse(textwrap.dedent(inspect.getsource(owner))))
+    ours = [base for base in owner.__mro__ if base.__module__.startswith(("extender", "policy"))]
+    assigned = instance_attributes(ast.parse("".join(textwrap.dedent(inspect.getsource(base)) for base in ours)))
     return name in (*assigned, *getattr(owner, "__annotations__", ()))
 
 

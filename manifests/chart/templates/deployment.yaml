@@ -1,21 +1,4 @@
 {{- if eq .Values.mode "secondScheduler" }}
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  {{- include "metadata" . | nindent 2 }}
-data:
-  scheduler.yaml: |
-    {{- include "schedulerConfig" . | nindent 4 }}
-  policy.yaml: |
-    {{- toYaml .Values.policy | nindent 4 }}
----
-apiVersion: scheduling.k8s.io/v1
-kind: PriorityClass
-metadata:
-  name: dra-extender
-value: 1000000000
-description: The scheduler that dra-extender's pods depend on.
----
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -47,27 +30,7 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
     spec:
-      schedulerName: default-scheduler  # Never our own, or nothing could start us.
-      serviceAccountName: dra-extender
-      priorityClassName: dra-extender
-      terminationGracePeriodSeconds: 60
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels:
-                    {{- include "labels" . | nindent 20 }}
+      {{- include "podSpec" (dict "root" . "name" "dra-extender") | nindent 6 }}
       containers:
         - name: kube-scheduler
           image: "{{ .Values.scheduler.image.repository }}:{{ include "schedulerTag" . }}"
@@ -95,8 +58,7 @@ spec:
         {{- with .Values.extender }}
         {{- if .enabled }}
         - name: extender
-          image: "{{ .image.repository }}:{{ .image.tag | default $.Chart.AppVersion }}"
-          imagePullPolicy: {{ .image.pullPolicy }}
+          {{- include "image" $ | nindent 10 }}
           args:
             - serve
             - --policy=/etc/dra-extender/policy.yaml
@@ -107,15 +69,7 @@ spec:
             {{- end }}
           ports:
             - {name: metrics, containerPort: 8889}
-          livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
-            initialDelaySeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
-          readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
-            periodSeconds: 5
-            timeoutSeconds: 5
+          {{- include "probes" . | nindent 10 }}
           resources: {{ toJson .resources }}
           {{- include "securityContext" . | nindent 10 }}
           volumeMounts:

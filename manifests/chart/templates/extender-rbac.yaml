@@ -1,3 +1,4 @@
+{{- if ne .Values.mode "webhookOnly" }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -60,4 +61,5 @@ kind: RoleBinding
 metadata: {name: dra-extender-lease, namespace: kube-system}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dra-extender-lease}
 {{ include "subjects" . }}
+{{- end }}
 {{- end }}

@@ -1,4 +1,4 @@
-"""Mutual TLS for the verbs, with certificates that may be rotated while we run."""
+"""TLS for a listener, with certificates that may be rotated while we run."""
 
 import ssl
 from pathlib import Path
@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 
 class TlsFiles(NamedTuple):
-    """The paths of a certificate, its key, and the CA that signs clients."""
+    """The paths of a certificate, its key, and the CA that signs clients if they need a certificate too."""
 
     certificate: Path
     key: Path
-    client_ca: Path
+    client_ca: Path | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for path in self if path]
 
 
 class RotatingContext:
@@ -31,7 +35,8 @@ class RotatingContext:
     def _load(self) -> ssl.SSLContext:
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=self.files.client_ca)
         context.load_cert_chain(self.files.certificate, self.files.key)
-        context.verify_mode = ssl.CERT_REQUIRED
+        if self.files.client_ca:
+            context.verify_mode = ssl.CERT_REQUIRED
         # A resumed session would outlive the removal of its CA.
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.num_tickets = 0

@@ -1,0 +1,104 @@
+"""What the webhook knows of the cluster. What the watches have not shown yet, it asks the API server for."""
+
+import asyncio
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
+
+from extender.cache.cluster import Cluster
+from extender.cache.store import Store
+from extender.kube import api as calls
+from extender.kube.api import Api
+from extender.kube.listing import Sink
+from policy.admission import mirroring
+from policy.devices.pools import DeviceSet
+from policy.model import fields, kinds
+from policy.model.claims import Claim, ClaimKey
+from policy.model.fields import Json
+from policy.model.kinds import Kind
+
+_LATE_SECONDS = 0.25
+"""`kubectl apply` may send a Deployment just before its template, and the first pod can come between the two."""
+_POLL_SECONDS = 0.01
+
+
+def _parse_namespace(raw: Json) -> bool:
+    return mirroring.opts_out(fields.section(fields.section(raw, "metadata"), "labels"))
+
+
+NAMESPACE = Kind("Namespace", "", "namespaces", kinds.NODE.key, _parse_namespace)
+"""All that is kept of one is whether it opts out."""
+
+
+class _NamedClaims:
+    """The claims' sink. It leaves out those made from a template for one pod, which are nearly all."""
+
+    def __init__(self, store: Store[ClaimKey, Claim]) -> None:
+        self.drop, self.advance, self._store = store.drop, store.advance, store
+
+    def put(self, key: ClaimKey, new: Claim) -> None:
+        self._store.drop(key) if new.owner else self._store.put(key, new)
+
+    def known(self) -> Collection[ClaimKey]:
+        return self._store.known()
+
+
+class AdmissionCache:
+    """Namespaces, classes, slices, templates and named claims."""
+
+    def __init__(self, api: Api, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self._api = api
+        self._stores: dict[Kind, Store[Any, Any]] = {NAMESPACE: Store()}
+        self._stores |= {
+            kind: cluster.stores[kind.name] for kind in (kinds.CLASS, kinds.SLICE, kinds.TEMPLATE, kinds.CLAIM)
+        }
+        self._slice_changes = 0
+        self._indexed: Hashable = None
+        self._by_node: dict[str, list[DeviceSet]] = {}
+        self._published = False
+        cluster.slices.changed.add(self._slice_changed)
+
+    @property
+    def sinks(self) -> dict[Kind, Sink]:
+        return {**self._stores, kinds.CLAIM: _NamedClaims(self.cluster.claims)}
+
+    @property
+    def generation(self) -> Hashable:
+        """Changes when a slice, a class or the policy does."""
+        return self.cluster.generation, self._slice_changes
+
+    @property
+    def device_sets(self) -> Mapping[str, list[DeviceSet]]:
+        """By node, and under the empty name those that reach several."""
+        self._index()
+        return self._by_node
+
+    @property
+    def publishes_mappings(self) -> bool:
+        """True if a slice has a mapping of its own, which the API server keeps only with the KEP's gate on."""
+        self._index()
+        return self._published
+
+    async def get(self, kind: Kind, name: str, namespace: str = "") -> Any:
+        """The parsed object, or None if it does not exist."""
+        items, key = self._stores[kind].items, (namespace, name) if namespace else name
+        if key in items:
+            return items[key]
+        if raw := await self._api.find(calls.path(kind, namespace, name)):
+            return kind.parse(raw)
+        for _ in range(round(_LATE_SECONDS / _POLL_SECONDS)):
+            if key in items:
+                break
+            await asyncio.sleep(_POLL_SECONDS)
+        return items.get(key)
+
+    def _slice_changed(self, old: object, new: object) -> None:
+        self._slice_changes += 1
+
+    def _index(self) -> None:
+        if self._indexed != self.generation:
+            self._indexed, self._by_node, self._published = self.generation, {}, False
+            for pool in self.cluster.inventory.pools.values():
+                for slice_info in pool.slice_infos:
+                    self._by_node.setdefault(slice_info.source.node, []).append(slice_info.device_set)
+                    self._published |= slice_info.device_set.publishes_mappings

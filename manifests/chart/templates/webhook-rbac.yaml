@@ -1,0 +1,47 @@
+{{- $webhook := include "webhook" . | fromYaml }}
+{{- if $webhook.enabled }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "webhookMetadata" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: dra-extender-webhook
+rules:
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaims, resourceclaimtemplates], verbs: [get, list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
+  {{- if not $webhook.certificate.existingSecret }}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [zz-dra-extender]
+    verbs: [get, patch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: dra-extender-webhook
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dra-extender-webhook}
+subjects:
+  - {kind: ServiceAccount, name: dra-extender-webhook, namespace: {{ .Release.Namespace | quote }}}
+{{- if not $webhook.certificate.existingSecret }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "webhookMetadata" . | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [dra-extender-webhook], verbs: [get, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "webhookMetadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dra-extender-webhook}
+subjects:
+  - {kind: ServiceAccount, name: dra-extender-webhook, namespace: {{ .Release.Namespace | quote }}}
+{{- end }}
+{{- end }}

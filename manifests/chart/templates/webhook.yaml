@@ -1,0 +1,142 @@
+{{- $webhook := include "webhook" . | fromYaml }}
+{{- if $webhook.enabled }}
+{{- $existing := $webhook.certificate.existingSecret }}
+{{- if and $existing (not (or $webhook.certificate.caBundle $webhook.annotations)) }}
+{{- fail "webhook.certificate.existingSecret needs webhook.certificate.caBundle, or webhook.annotations that inject one" }}
+{{- end }}
+{{- $route := ternary $webhook.route "none" (eq .Values.mode "secondScheduler") }}
+{{- if not $existing }}
+---
+# The webhook fills it. With no data here, an upgrade or a sync leaves the certificate alone.
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "webhookMetadata" . | nindent 2 }}
+type: Opaque
+{{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "webhookMetadata" . | nindent 2 }}
+spec:
+  selector:
+    {{- include "webhookLabels" . | nindent 4 }}
+  ports:
+    - {name: https, port: 443, targetPort: 9443}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "webhookMetadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "webhookLabels" . | nindent 6 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "webhookMetadata" . | nindent 2 }}
+spec:
+  replicas: {{ $webhook.replicas }}
+  selector:
+    matchLabels:
+      {{- include "webhookLabels" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "webhookLabels" . | nindent 8 }}
+      annotations: {{ toJson .Values.podAnnotations }}
+    spec:
+      {{- include "podSpec" (dict "root" . "name" "dra-extender-webhook") | nindent 6 }}
+      containers:
+        - name: webhook
+          {{- include "image" . | nindent 10 }}
+          args:
+            - webhook
+            - --policy=/etc/dra-extender/policy.yaml
+            - --log-level={{ .Values.extender.logLevel }}
+            {{- if $existing }}
+            - --tls-cert=/etc/tls/tls.crt
+            - --tls-key=/etc/tls/tls.key
+            {{- else }}
+            - --tls-secret=dra-extender-webhook
+            - --configuration=zz-dra-extender
+            {{- end }}
+            {{- if ne $route "none" }}
+            - --scheduler-name={{ .Values.schedulerName }}
+            {{- end }}
+            {{- if eq $route "all" }}
+            - --route-all
+            - --pool-taint={{ .Values.admission.poolTaint }}
+            {{- end }}
+            {{- if .Values.scheduler.featureGates.DRANodeAllocatableResources }}
+            - --node-allocatable-gate
+            {{- end }}
+            {{- if $webhook.observe }}
+            - --observe
+            {{- end }}
+          ports:
+            - {name: https, containerPort: 9443}
+            - {name: metrics, containerPort: 8889}
+          {{- include "probes" . | nindent 10 }}
+          lifecycle:
+            preStop: {sleep: {seconds: 5}}  # The API server goes on calling a pod until it has left the Service.
+          resources: {{ toJson $webhook.resources }}
+          {{- include "securityContext" . | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/dra-extender, readOnly: true}
+            - {name: tls, mountPath: {{ ternary "/etc/tls" "/tmp" (not (empty $existing)) }}}
+      volumes:
+        - name: config
+          configMap: {name: dra-extender}
+        - name: tls
+          {{- if $existing }}
+          secret: {secretName: {{ $existing | quote }}}
+          {{- else }}
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}
+          {{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  # Webhooks run in the order of these names. A sidecar added after our figure would make the pod invalid.
+  name: zz-dra-extender
+  labels:
+    {{- include "webhookLabels" . | nindent 4 }}
+  annotations: {{ toJson $webhook.annotations }}
+webhooks:
+  - name: pods.dra-extender.webhook
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      service: {name: dra-extender-webhook, namespace: {{ .Release.Namespace | quote }}, path: /mutate}
+      {{- if and $existing $webhook.certificate.caBundle }}
+      caBundle: {{ $webhook.certificate.caBundle | b64enc }}
+      {{- end }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
+    namespaceSelector:
+      {{- with $webhook.namespaceLabels }}
+      matchLabels:
+        {{- range $key, $value := . }}
+        {{ $key | quote }}: {{ $value | toString | quote }}
+        {{- end }}
+      {{- end }}
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ append $webhook.exemptNamespaces .Release.Namespace | toJson }}}
+    {{- if ne $route "all" }}
+    matchConditions:
+      - name: has-claims-or-extended-resources
+        expression: >-
+          size(object.spec.?resourceClaims.orValue([])) > 0
+          || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+            c.?resources.?limits.orValue({}).exists(name, name.contains("/")))
+    {{- end }}
+{{- end }}

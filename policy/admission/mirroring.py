@@ -1,0 +1,124 @@
+"""Writes what a pod's claims cost into `spec.resources`, where the rest of the cluster will count it."""
+
+from policy.admission.doubts import Cause, Doubt
+from policy.admission.least_cost import ClaimsCost
+from policy.model import fields, pod_resources, quantity
+from policy.model.fields import Json
+from policy.model.pod_resources import MARK, PodResources
+from policy.model.quantity import MILLI, NANO, Amounts
+
+OPT_OUT = "dra-extender/mirror"
+"""The label that, set to "false" on a pod or its namespace, leaves the pod's resources alone."""
+_PARTS = ("requests", "limits")
+_QOS_RESOURCES = ("cpu", "memory")
+_MAX_AMOUNT = (2**63 - 1) * MILLI
+"""The scheduler counts thousandths in an int64."""
+
+
+def opts_out(labels: Json) -> bool:
+    return str(labels.get(OPT_OUT)).lower() == "false"
+
+
+def unmirrored(pod: Json) -> Json:
+    """The pod without the values that an earlier pass wrote, as on reinvocation or in a copy of a running pod.
+
+    If that leaves any pod-level value, somebody else has written there, and the pod is returned as it is.
+    """
+    metadata, spec = fields.section(pod, "metadata"), fields.section(pod, "spec")
+    annotations = fields.section(metadata, "annotations")
+    if MARK not in annotations:
+        return pod
+    ours = set(fields.text(annotations, MARK).split(","))
+    # A sidecar that came after us may have made the server default further hugepages.
+    ours |= {
+        f"{part}.{name}"
+        for name in _peak(pod_resources.parse_resources(spec))
+        if _is_hugepages(name)
+        for part in _PARTS
+    }
+    if not ours.issuperset(_keys(fields.section(spec, "resources"))):
+        return pod
+    return pod | {
+        "metadata": metadata | {"annotations": {key: value for key, value in annotations.items() if key != MARK}},
+        "spec": {key: value for key, value in spec.items() if key != "resources"},
+    }
+
+
+def mirrored(pod: Json, cost: ClaimsCost, gate: bool) -> Json:
+    """The pod with its pod-level values and our mark, or as it is if its claims cost nothing.
+
+    `gate` says that the scheduler counts published costs itself, and refuses a pod-level figure below them.
+    """
+    if not cost.least:
+        return pod
+    metadata, spec = fields.section(pod, "metadata"), fields.section(pod, "spec")
+    _check_eligible(metadata, spec)
+    if gate and not cost.proved:
+        raise Doubt(Cause.INEXACT, "DRANodeAllocatableResources is on, and no slices prove their exact cost")
+    resources = pod_resources.parse_resources(spec)
+    values = _values(resources, cost, guaranteed=_is_guaranteed(resources))
+    if "resources" in spec and values["limits"].keys() >= set(_QOS_RESOURCES):
+        raise Doubt(Cause.POD_LEVEL, "the pod has an empty spec.resources, and values there would change its QoS class")
+    written = {part: quantity.format_amounts(amounts) for part, amounts in values.items() if amounts}
+    annotations = fields.section(metadata, "annotations") | {MARK: ",".join(_keys(written))}
+    return pod | {"metadata": metadata | {"annotations": annotations}, "spec": spec | {"resources": written}}
+
+
+def _check_eligible(metadata: Json, spec: Json) -> None:
+    if _keys(fields.section(spec, "resources")):
+        raise Doubt(Cause.POD_LEVEL, "the pod has pod-level resources of its own, which must cover its claims")
+    if "windows" in (
+        fields.section(spec, "os").get("name"),
+        fields.section(spec, "nodeSelector").get("kubernetes.io/os"),
+    ):
+        raise Doubt(Cause.UNSUPPORTED, "Windows pods cannot have pod-level resources")
+    if "kubernetes.io/config.mirror" in fields.section(metadata, "annotations"):
+        raise Doubt(Cause.UNSUPPORTED, "a static pod runs as its file says")
+
+
+def _values(resources: PodResources, cost: ClaimsCost, guaranteed: bool) -> dict[str, Amounts]:
+    """CPU and memory always go together: the kubelet ranks a pod with any pod-level value by those values alone."""
+    peak = _peak(resources)
+    requests = {
+        name: quantity.round_up(peak.get(name, 0) + cost.least.get(name, 0), MILLI if name == "cpu" else NANO)
+        for name in _QOS_RESOURCES
+    }
+    # The containers' own hugepages are written too, as the server would default them.
+    hugepages = {name: amount for name, amount in peak.items() if _is_hugepages(name)}
+    exact = {
+        n: a for n, a in cost.least.items() if _is_hugepages(n) and n not in cost.inexact and _is_whole_pages(n, a)
+    }
+    quantity.add(hugepages, exact)
+    if not (exact or cost.least.keys() & set(_QOS_RESOURCES)):
+        raise Doubt(Cause.INEXACT, "they cost only hugepages, and not an exact number of whole pages")
+    if guaranteed and not (cost.maps_cpu and "cpu" not in cost.inexact):
+        raise Doubt(Cause.GUARANTEED, "pod-level values would take a Guaranteed pod from the static CPU manager")
+    if not any(requests.values()) and any(c.limits.get(n) for c in resources.containers for n in _QOS_RESOURCES):
+        raise Doubt(Cause.UNSUPPORTED, "pod-level requests of zero would make the pod BestEffort")
+    if requests["cpu"] > _MAX_AMOUNT or max((requests | hugepages).values()) > _MAX_AMOUNT * 1000:
+        raise Doubt(Cause.UNSUPPORTED, "the amounts are too large for the scheduler to count")
+    return {"requests": requests | hugepages, "limits": (requests if guaranteed else {}) | hugepages}
+
+
+def _is_guaranteed(resources: PodResources) -> bool:
+    return all(0 < c.limits.get(name, 0) == c.requests[name] for c in resources.containers for name in _QOS_RESOURCES)
+
+
+def _is_whole_pages(resource: str, amount: int) -> bool:
+    try:
+        size = quantity.parse(resource.removeprefix("hugepages-"))
+    except fields.Malformed:
+        return False
+    return size > 0 and size % NANO == 0 and amount % size == 0
+
+
+def _is_hugepages(resource: str) -> bool:
+    return resource.startswith("hugepages-")
+
+
+def _peak(resources: PodResources) -> Amounts:
+    return pod_resources.peak(resources.containers, lambda container: container.requests)
+
+
+def _keys(values: Json) -> list[str]:
+    return [f"{part}.{name}" for part in _PARTS for name in sorted(fields.section(values, part))]
