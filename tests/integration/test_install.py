@@ -29,15 +29,14 @@ def container(objects, name):
     return next((c for c in containers if c["name"] == name), None)
 
 
-def apply(cluster, objects):
+def apply(cluster, objects, strict=True):
+    """Returns the warnings, which are errors if `strict`."""
     command = [cluster.sandbox.bin / "kubectl", f"--kubeconfig={cluster.sandbox.kubeconfig}", "apply", "--filename=-"]
-    command += [
-        f"--cache-dir={cluster.sandbox.directory}",
-        "--server-side",
-        "--force-conflicts",
-        "--warnings-as-errors",
-    ]
-    subprocess.run(command, input=yaml.safe_dump_all(objects), text=True, check=True)
+    command += [f"--cache-dir={cluster.sandbox.directory}", "--server-side", "--force-conflicts"]
+    command += [f"--warnings-as-errors={strict}"]
+    applied = subprocess.run(command, input=yaml.safe_dump_all(objects), text=True, stderr=subprocess.PIPE)
+    assert applied.returncode == 0, applied.stderr
+    return applied.stderr
 
 
 async def start_shipped(cluster, config, extender_args, user, scheduler_user):

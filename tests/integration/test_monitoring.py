@@ -21,7 +21,10 @@ class Prometheus:
         self.cluster, self.url = cluster, f"http://127.0.0.1:{cluster.sandbox.port()}"
 
     async def start(self, directory):
-        job = {"job_name": "dra-extender", "static_configs": [{"targets": [self.cluster.extender.metrics_url[7:]]}]}
+        job = {
+            "job_name": "dra-extender",
+            "static_configs": [{"targets": [e.metrics_url[7:] for e in self.cluster.extenders]}],
+        }
         timing = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         config = directory / "prometheus.yaml"
         config.write_text(json.dumps({"global": timing, "rule_files": [str(RULES)], "scrape_configs": [job]}))
@@ -52,6 +55,7 @@ class Prometheus:
 async def test_every_panel_has_data_and_every_rule_loads(cluster, tmp_path):
     await cluster.cpu_nodes("n1", "n2")
     await cluster.start()
+    await cluster.start_webhook()
     prometheus = await Prometheus(cluster).start(tmp_path)
     await cluster.burst(10)
     await cluster.fills({"n1": 16, "n2": 16})
@@ -71,13 +75,15 @@ async def test_alerts_rise_when_a_scheduler_bypasses_us_and_when_we_die(cluster,
     await cluster.cpu_nodes("n1", cpus=8)
     await cluster.gpu_node("n2")
     await cluster.start_extender(policy={"drivers": [{"name": GPU, "unhealthySelector": "true"}]})
+    await cluster.start_webhook()
     prometheus = await Prometheus(cluster).start(tmp_path)
     cluster.start_scheduler(extenders=[])
-    await cluster.place("claimer", claimed=8)
+    await cluster.place("claimer", claimed=8, labels={"dra-extender/mirror": "false"})
     await until(lambda: prometheus.query("dra_extender_pods_bound_total"), "the first bind to be scraped")
     await cluster.create(objects.pod("plain", 1, nodeSelector={"kubernetes.io/hostname": "n1"}))
     cluster.policy_file.write_text("nonsense")
-    await prometheus.raises("Bypassed", "ForeignBinds", "NodesOvercommitted", "DevicesUnhealthy", "PolicyInvalid")
+    raised = ("Bypassed", "ForeignBinds", "NodesOvercommitted", "DevicesUnhealthy", "PolicyInvalid", "ClaimsHidden")
+    await prometheus.raises(*raised)
     cluster.extender.process.kill()
     await prometheus.raises("NoLeader", "ForeignBinds")
 

@@ -63,6 +63,8 @@ async def test_an_installed_copy_explains_serves_and_with_the_extra_runs_the_dem
     assert re.findall(r"(\d+)/16 .*OVERCOMMITTED +(\d+)/16", demo.stdout) == [("32", "16")] * 10
     assert "Insufficient cpu, counting claims" in demo.stdout
     assert re.findall(r"trainer-\d gets (\S+)\.", demo.stdout) == ["gpu-0", "gpu-1"]
+    assert re.findall(r"(\d+)/16", demo.stdout.partition("Act 3")[2]) == ["16"] * 10
+    assert "counts 320 CPUs. Its containers request 160." in demo.stdout
 
 
 @pytest.mark.parametrize(("line", "code"), [("Started etcd", 130), ("Press Ctrl-C", 0)])

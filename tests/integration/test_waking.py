@@ -108,8 +108,10 @@ async def test_1000_pods_that_fit_nowhere_cause_no_writes_and_are_forgotten(own_
     await until(recorded, "the scheduler to record every rejection", 300)
     await asyncio.sleep(2 * QUIET_SECONDS)
     assert proxy.writes() == []
+    assert await cluster.metric("longest_blocked_seconds") > 2 * QUIET_SECONDS
     await cluster.api.call("DELETE", calls.path(kinds.POD, "default"), seconds=300)
     await cluster.reaches("blocked_pods", 0)
+    assert await cluster.metric("longest_blocked_seconds") == 0
 
 
 async def test_the_reserve_is_kept_for_daemonsets_and_what_they_use_comes_out_of_it(cluster):

@@ -35,12 +35,17 @@ def new_sandbox(profile, flags=()):
         "default": ([], ""),
         "health": (["ResourceHealthStatus"], ""),
         "beta": (_BETA, "resource.k8s.io/v1alpha3=true" if MINOR < 37 else ""),
+        "workloads": ([], ""),
+        "gangs": (
+            ["GenericWorkload", "GangScheduling", "DRAWorkloadResourceClaims"],
+            "scheduling.k8s.io/v1alpha2=true",
+        ),
         "gate": (["DRANodeAllocatableResources"], ""),
         "mutating": (["MutatingAdmissionPolicy"], "admissionregistration.k8s.io/v1beta1=true"),
     }[profile]
-    return Sandbox(
-        VERSION, ",".join(f"{gate}=true" for gate in gates), [*flags, f"--runtime-config={apis}"] if apis else flags
-    )
+    flags = [*flags, f"--runtime-config={apis}"] if apis else flags
+    controllers = ("deployment", "replicaset") if profile == "workloads" else ()
+    return Sandbox(VERSION, ",".join(f"{gate}=true" for gate in gates), flags, controllers)
 
 
 class SandboxCluster(ClusterClient):
@@ -48,7 +53,7 @@ class SandboxCluster(ClusterClient):
         super().__init__(api)
         self.sandbox = sandbox
         self.http = aiohttp.ClientSession()
-        self.processes, self.extenders, self.proxies = [], [], []
+        self.processes, self.extenders, self.proxies, self.webhooks = [], [], [], []
 
     async def install_permissions(self):
         """Installs the shipped permissions."""
@@ -60,6 +65,8 @@ class SandboxCluster(ClusterClient):
         await self.create({"apiVersion": "v1", "kind": account.pop("kind"), "metadata": account})
 
     async def close(self):
+        for registered in self.webhooks:
+            await self.delete(registered)
         for process in self.processes:
             process.kill()
         for proxy in self.proxies:
@@ -92,6 +99,26 @@ class SandboxCluster(ClusterClient):
         if ready:
             await self.ready()
         return self.extender
+
+    async def start_webhook(self, *flags, policy=None, proxy=None):
+        """For the namespace `default`. Returns once the API server calls it."""
+        if policy is not None:
+            flags = (*flags, "--policy", self.sandbox.write("policy.yaml", json.dumps({"version": 1, **policy})))
+        webhook = self.sandbox.start_webhook(
+            *flags, kubeconfig=self.sandbox.write_kubeconfig(server=proxy and proxy.url)
+        )
+        self.extenders.append(webhook)
+        self.processes.append(webhook.process)
+        await self.ready(webhook)
+        ca = self.sandbox.ca.read_bytes()
+        self.webhooks.append(await self.create(objects.webhook_configuration("zz", webhook.url, ca, "default")))
+
+        async def called():
+            await self.dry_run(objects.pod("probe", 1))
+            return await self.metric("webhook_admissions_total", webhook)
+
+        await until(called, "the API server to call the webhook")
+        return webhook
 
     async def ready(self, extender=None):
         await asyncio.to_thread((extender or self.extender).wait_until_ready)
