@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
+import structlog
+
 from extender.cache.cluster import EVERY_NAMESPACE, Cluster
 from extender.cache.store import Subscribers
 from extender.cache.work_queue import WorkQueue
@@ -21,6 +23,8 @@ from policy.queue.transitions import transition
 MAX_PODS = 20_000
 """Further pods are left to the scheduler's own retries."""
 _ENLISTING = (events.Rejected, events.Delegated, events.Vetoed, events.Resumed)
+
+log = structlog.get_logger()
 
 
 class PendingPods:
@@ -54,6 +58,9 @@ class PendingPods:
             pod = self.cluster.pods.items[uid] if uid in self.cluster.unbound else None
             old = QueuedPod(observed=self._observe(pod)) if pod else QueuedPod()
         new = transition(old, event, now)
+        if (new.phase, new.node) != (old.phase, old.node):
+            name = str(self.cluster.pods.items.get(uid, uid))
+            log.debug("phase changed", pod=name, phase=new.phase, node=new.node, after=type(event).__name__)
         if new.failed_nominations > old.failed_nominations:
             self.nomination_failed()
         if actions.is_finished(new):

@@ -24,7 +24,7 @@ async def preempt(context: Context, preemption: Preemption) -> Json:
     claims = await context.claims_of(pod)
     queued, deadline = pending.queued.get(pod.uid, QueuedPod()), context.evaluators.deadline()
     vetoed = delegation.has_room_coming(queued)
-    kept = {} if vetoed else _correct(context, preemption, claims, deadline)
+    kept = {} if vetoed else _already_leaving(context, _correct(context, preemption, claims, deadline))
     vetoed = vetoed or (_has_cheaper_option(context, pod, queued, kept, deadline) if kept else deadline.missed)
     if vetoed and preemption.victims:
         nominated = pod.pending.nominated if pod.pending else ""
@@ -53,6 +53,16 @@ def _correct(
         if plan and not deadline.missed and (uids or plan.victims):  # An empty list would be an error.
             kept[plan.node] = Victims(uids + [victim.uid for victim in plan.victims], violations)
     return kept
+
+
+def _already_leaving(context: Context, kept: dict[str, Victims]) -> dict[str, Victims]:
+    """The nodes whose victims are all terminating, if there are any.
+
+    The scheduler clears a nomination when a call to us fails, and would then choose its victims anew.
+    """
+    known = context.cluster.pods.items
+    leaving = {node: v for node, v in kept.items() if all(known[uid].terminating for uid in v.uids if uid in known)}
+    return leaving or kept
 
 
 def _has_cheaper_option(

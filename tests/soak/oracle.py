@@ -208,4 +208,7 @@ class Oracle:
                     and (priority_of(other) >= priority_of(pod) or other["metadata"].get("labels"))
                 ]
                 if size_of(pod) + sum(map(size_of, staying)) <= self.cpus and claimed_by(pod) <= free.get(node, 0):
-                    self.faults.append(f"stranded: {name_of(pod)} could have {node}")
+                    there = [(p["metadata"], size_of(p)) for p in self._running() if node_of(p) == node]
+                    sizes = [(p["name"], size, p.get("labels")) for p, size in there]
+                    why = [(c.get("message"), c["lastTransitionTime"]) for c in pod["status"].get("conditions", [])]
+                    self.faults.append(f"stranded: {name_of(pod)} ({size_of(pod)}) could have {node}: {sizes}, {why}")

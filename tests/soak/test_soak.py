@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 import time
 
 import pytest
@@ -25,7 +26,7 @@ async def test_the_guarantees_hold_and_the_cluster_comes_to_rest():
         async with connected(sandbox, new=True, wipe=False) as cluster, asyncio.TaskGroup() as tasks:
             load = workload.Workload(cluster, oracle, chance)
             await load.prepare()
-            await cluster.start(policy=workload.policy(chance))
+            await cluster.start("--log-level=debug", policy=workload.policy(chance))
             endless = [tasks.create_task(oracle.follow(sandbox.etcd_url)), tasks.create_task(load.kubelets())]
             end = time.monotonic() + SECONDS
             await asyncio.gather(load.users(end), load.bad_luck(end))
@@ -36,8 +37,11 @@ async def test_the_guarantees_hold_and_the_cluster_comes_to_rest():
             await until(at_rest, "the writes to stop", 240)
             for task in endless:
                 task.cancel()
+            log = cluster.extender.process.log.read_text().splitlines()
     oracle.check_evictions()
     oracle.check_at_rest()
     print(f"seed {SEED}: {dict(oracle.counts)}, through {dict(load.mishaps)}")
-    assert not oracle.faults, "\n".join(oracle.faults)
+    named = set(re.findall(r"(?:low|mid|high)-[0-9]+", " ".join(oracle.faults)))
+    story = [line for line in log if '"starting"' in line or any(f'/{name}"' in line for name in named)]
+    assert not oracle.faults, "\n".join([*oracle.faults, *story])
     assert min(oracle.counts[what] for what in ("binds", "evictions", "quarantines")) > 0
