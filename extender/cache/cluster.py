@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -123,6 +123,11 @@ class Cluster:
         self.assumed_pods.pop(uid, None)
         self._recount(uid)
 
+    def placed_users(self, key: ClaimKey, besides: Pod) -> list[Pod]:
+        """The other pods that use the claim and count on a node."""
+        placed = self.ledger.pod_infos
+        return [placed[uid].pod for uid in sorted(self.users.get(key, ())) if uid in placed and uid != besides.uid]
+
     def entries_of(self, pod: Pod) -> tuple[ClaimStatus, ...]:
         return charges.of_bound_pod(pod, self.claims.items, self.inventory.find)
 
@@ -174,6 +179,9 @@ class Cluster:
         requested = footprint.requested(resources, status, self.minor)
         total = footprint.total(resources, (), status, (), self.minor) if resources.mirrored else requested
         pod_info = PodInfo(pod, pod.node, total, requested, "bound")
+        if pod.resize_deferred and status:
+            without = replace(pod, resize_deferred=False, status_resources=replace(status, infeasible=True))
+            pod_info.admitted = self._pod_info(without).total
         if not pod.claims:
             return pod_info
         if entries := self.entries_of(pod):

@@ -14,6 +14,7 @@ from functools import lru_cache
 from multiprocessing.connection import Connection
 
 from policy.devices import selectors
+from policy.devices.selectors import Answer
 from policy.model.slices import Device
 
 EVALUATION_SECONDS = 0.1
@@ -54,10 +55,10 @@ def _serve(connection: Connection) -> None:
         os._exit(status)
 
 
-def _answer(expression: str, devices: list[Device]) -> tuple[bool, selectors.Reads, list[bool | None]]:
+def _answer(expression: str, devices: list[Device]) -> tuple[bool, selectors.Reads, list[Answer]]:
     with _limited(COMPILE_SECONDS):
         program = _compile(expression)
-    answers: list[bool | None] = []
+    answers: list[Answer] = []
     until = time.monotonic() + _REPLY_SECONDS
     for device in devices:
         with _limited(EVALUATION_SECONDS):

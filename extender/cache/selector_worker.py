@@ -14,6 +14,7 @@ from cachetools import FIFOCache, LRUCache
 
 from policy.devices import selectors
 from policy.devices.pools import Expired, OutOfTime
+from policy.devices.selectors import Answer
 from policy.model.slices import Device
 
 MAX_SELECTORS = 512
@@ -34,7 +35,7 @@ class _Selector:
     usable: bool | None = None
     """None until it has been compiled. False if it does not compile, or has passed a limit."""
     reads: selectors.Reads = None
-    answers: FIFOCache[Hashable, bool | None] = field(default_factory=lambda: FIFOCache(_MAX_ANSWERS))
+    answers: FIFOCache[Hashable, Answer] = field(default_factory=lambda: FIFOCache(_MAX_ANSWERS))
 
 
 class SelectorWorker:
@@ -65,24 +66,24 @@ class SelectorWorker:
     def wait_until_started(self) -> None:
         self.start().poll(_START_SECONDS)
 
-    def match(self, expressions: Sequence[str], devices: Sequence[Device], expired: Expired) -> list[bool | None]:
+    def match(self, expressions: Sequence[str], devices: Sequence[Device], expired: Expired) -> list[Answer]:
         """A `pools.Match`."""
-        answers: list[bool | None] = [True] * len(devices)
+        answers: list[Answer] = [True] * len(devices)
         for expression in expressions:
-            left = [index for index, answer in enumerate(answers) if answer is not False]
+            left = [index for index, answer in enumerate(answers) if answer in (True, None)]
             for index, matched in zip(
                 left, self._answers(expression, [devices[i] for i in left], expired), strict=True
             ):
-                answers[index] = False if matched is False else answers[index] and matched
+                answers[index] = selectors.then(answers[index], selectors.blame(expression, matched))
         return answers
 
-    def _answers(self, expression: str, devices: list[Device], expired: Expired) -> list[bool | None]:
+    def _answers(self, expression: str, devices: list[Device], expired: Expired) -> list[Answer]:
         selector = self._selectors.get(expression) or self._selectors.setdefault(expression, _Selector(expression))
         while devices and selector.usable is None:
             self._ask(selector, {}, expired)
         keys = [selectors.answer_key(device, selector.reads) for device in devices]
         unknown = dict(zip(keys, devices, strict=True))
-        known: dict[Hashable, bool | None] = {}
+        known: dict[Hashable, Answer] = {}
         while selector.usable:
             known |= {key: selector.answers[key] for key in unknown if key in selector.answers}
             if not (unknown := {key: device for key, device in unknown.items() if key not in known}):

@@ -25,6 +25,8 @@ _DOUBTS = {
     forecast.SELECTOR: "a selector cannot be evaluated",
     forecast.ORDER: "this Kubernetes version walks slices in no fixed order",
     forecast.SEARCH_LIMIT: "the search passed its bound",
+    forecast.GATE: "it depends on a feature gate of the scheduler",
+    forecast.UNKNOWN_FIELD: "a claim or a device has a field that we do not know",
 }
 
 

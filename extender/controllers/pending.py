@@ -1,6 +1,7 @@
 """Wakes waiting pods and preempts for them, by carrying out the actions that `policy.queue` asks for."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import structlog
 
@@ -76,7 +77,7 @@ class PendingPodController:
             case actions.FreeClaims():
                 with self.pending.occupied(pod.uid):
                     for claim in search.stranded_claims(self.pending.evaluators.deadline()):
-                        await kube_claims.free(self.api, pod, claim)
+                        await self.pending.free(pod, claim, partial(kube_claims.free, self.api))
             case actions.CheckVictims():
                 await self._check_victims(action, pod, queued)
             case actions.RecordPlan(None):

@@ -1,7 +1,7 @@
 """Withholds unhealthy devices from the allocator, so that it picks their healthy neighbours."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import structlog
 
@@ -13,8 +13,9 @@ from extender.kube.discovery import Discovery, Server
 from extender.kube.errors import ApiError
 from extender.kube.quarantines import Location
 from extender.kube.readiness import Readiness
-from extender.telemetry.events import Events
+from extender.telemetry.events import Events, about_node, about_pod
 from policy.devices import quarantine
+from policy.devices.health import UNHEALTHY
 from policy.model import kinds
 from policy.model.quarantines import Quarantine, Record
 from policy.model.slices import DeviceId, PoolId
@@ -40,6 +41,7 @@ class Quarantiner:
     events: Events
     namespace: str
     discovery: Discovery
+    _told: dict[PoolId, set[tuple[str, str]]] = field(default_factory=dict)
 
     def take_over(self) -> None:
         """A placeholder may have lapsed while nobody was watching."""
@@ -55,6 +57,7 @@ class Quarantiner:
     async def _reconcile_pool(self, pool: PoolId) -> None:
         """One device's failure does not keep the others waiting."""
         health, failure = self.cluster.health, None
+        self._tell_holders(pool)
         known = {q.record.device for q in health.quarantines.get(pool, ())}
         for device in known | {device for device in health.due if device.pool == pool}:
             await self.readiness.wait_until_ready()
@@ -67,14 +70,37 @@ class Quarantiner:
         if ends := [q.record.expires for q in health.quarantines.get(pool, ()) if q.record.expires]:
             health.dirty_pools.add_after(pool, max(min(ends) - time.time(), _TICK_SECONDS))
 
+    def _tell_holders(self, pool_id: PoolId) -> None:
+        """Records an Event for each pod that holds an Unhealthy device, and for its node, once."""
+        cluster, pool = self.cluster, self.cluster.inventory.pools.get(pool_id)
+        told, affected = self._told.pop(pool_id, set()), set()
+        for name in pool.uses if pool else ():
+            device = DeviceId(pool_id, name)
+            if (finding := cluster.inventory.find(device).health).state != UNHEALTHY:
+                continue
+            for uid in {uid for use in cluster.inventory.uses(device) for uid in cluster.users.get(use.claim, ())}:
+                if pod_info := cluster.ledger.pod_infos.get(uid):
+                    affected.add((name, uid))
+                    if (name, uid) not in told:
+                        message = f"device {device}, which pod {pod_info.pod} holds, is Unhealthy: {finding.message}"
+                        self.events.emit(about_pod(pod_info.pod), "DeviceUnhealthy", message)
+                        self.events.emit(about_node(pod_info.node), "DeviceUnhealthy", message)
+        if affected:
+            self._told[pool_id] = affected
+
     async def withhold(self, freed: list[DeviceId], held: list[DeviceId]) -> None:
         """Freeing a claim makes the scheduler forget that anything else has its devices. This reminds it."""
         health = self.cluster.health
         home = Location(kinds.CLAIM, self.namespace)
         for device in dict.fromkeys(freed):
+            active = [q for q in health.quarantines_of(device) if not q.record.ended]
             if record := health.due.get(device):
                 await self._start(record, afresh=True)
-            elif any(q.namespace and not q.record.ended for q in health.quarantines_of(device)):
+            elif any(q.namespace for q in active):
+                await objects.allocate(self.api, home, device, afresh=True)
+            elif active:  # A scheduler older than the API server ignores taint rules.
+                log.warning("a taint rule did not withhold a device, so a placeholder will", device=str(device))
+                await objects.create(self.api, home, active[0].record)
                 await objects.allocate(self.api, home, device, afresh=True)
             elif device in held:
                 await objects.create(self.api, home, Record(device, "bind", "allocated twice", ended=True))

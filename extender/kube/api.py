@@ -14,6 +14,7 @@ from urllib.parse import quote, urlencode
 import aiohttp
 import orjson
 from kubernetes.aio.client.rest import RESTClientObject
+from multidict import CIMultiDict
 
 from extender.kube import credentials
 from extender.kube.credentials import Credentials, CredentialsError
@@ -130,7 +131,8 @@ class Api:
         url = f"{self._configuration.host}{where}{'?' + urlencode(query) if query else ''}"
         timeout = aiohttp.ClientTimeout(total=seconds, ceil_threshold=3600)
         for retry in (False, True):
-            headers = {"Content-Type": content_type, "Accept": JSON, "User-Agent": "dra-extender"}
+            headers = CIMultiDict({"Content-Type": content_type, "Accept": JSON, "User-Agent": "dra-extender"})
+            headers.extend(self._credentials.impersonation)
             if token := self._configuration.api_key.get("BearerToken"):
                 headers["Authorization"] = token.strip()
             answer = await self._client.request(method, url, headers, body, _request_timeout=timeout)
@@ -209,9 +211,9 @@ def _without_deep_values(content: bytes) -> bytes:
 
 
 @asynccontextmanager
-async def connect(kubeconfig: str | None) -> AsyncIterator[Api]:
+async def connect(kubeconfig: str | None, context: str | None = None) -> AsyncIterator[Api]:
     try:
-        api = Api(await credentials.find(kubeconfig))
+        api = Api(await credentials.find(kubeconfig, context))
     except CredentialsError as error:
         raise ApiError(0, str(error), sent=False) from None
     except (ssl.SSLError, OSError) as error:

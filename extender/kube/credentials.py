@@ -1,18 +1,15 @@
 """Finds the API server and our credentials, and keeps them fresh."""
 
-import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from kubernetes.aio import config
 from kubernetes.aio.client.configuration import Configuration
-from kubernetes.aio.config.kube_config import KubeConfigLoader
+
+from extender.kube.kubeconfig import Loader
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-
-# The loader logs an exec plugin's output when the plugin fails, and that may hold a token.
-logging.getLogger("kubernetes.aio.config").setLevel(logging.CRITICAL)
 
 
 class CredentialsError(Exception):
@@ -27,7 +24,11 @@ class Credentials:
     """None inside a pod."""
     configuration: Configuration
     namespace: str = "default"
-    _loader: KubeConfigLoader | None = None
+    _loader: Loader | None = None
+    context: str | None = None
+    """None is the kubeconfig's current context."""
+    impersonation: tuple[tuple[str, str], ...] = ()
+    """Headers for every request."""
 
     async def load(self) -> None:
         """Reads everything afresh, and runs an exec plugin even if its last token has not expired."""
@@ -39,9 +40,9 @@ class Credentials:
                 raise CredentialsError(f"cannot use the pod's service account: {error}") from None
             return
         try:
-            self._loader = loader = await config.load_kube_config(
-                self.kubeconfig, client_configuration=self.configuration, persist_config=False
-            )
+            loader = Loader(self.kubeconfig, self.context)
+            await loader.load_and_set(self.configuration)
+            self._loader, self.impersonation = loader, tuple(loader.impersonation())
             self.namespace = loader.current_context["context"].get("namespace") or "default"
         except Exception as error:  # The loader checks little, so bad content can raise anything.
             # A YAML error quotes the line at fault, which may hold a token.
@@ -59,13 +60,13 @@ class Credentials:
             await self.load()
 
 
-async def find(kubeconfig: str | None) -> Credentials:
+async def find(kubeconfig: str | None, context: str | None = None) -> Credentials:
     """The given file, else $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
     path = kubeconfig or os.environ.get("KUBECONFIG")
-    if not path and "KUBERNETES_SERVICE_HOST" not in os.environ:
+    if not path and (context or "KUBERNETES_SERVICE_HOST" not in os.environ):
         path = str(Path.home() / ".kube" / "config")
     if path and not any(Path(part).expanduser().is_file() for part in path.split(os.pathsep)):
         raise CredentialsError(f"there is no kubeconfig at {path}")
-    credentials = Credentials(path or None, Configuration())
+    credentials = Credentials(path or None, Configuration(), context=context)
     await credentials.load()
     return credentials

@@ -31,12 +31,12 @@ class StatusWriter:
         """Whether `write` has anything to record, or stale entries to replace."""
         if self.shape == NONE and (pod.recorded or self._clock() - self._learned > RECHECK_SECONDS):
             self.shape = UNKNOWN
-        return bool(pod.recorded or (self.shape != NONE and _acceptable(pod, wanted)))
+        return bool(pod.recorded or (self.shape != NONE and self._to_record(pod, wanted)))
 
     def is_written(self, pod: Pod, wanted: Sequence[ClaimStatus]) -> bool:
         """As when the scheduler's own gate is on."""
         wanted, recorded = (
-            _acceptable(pod, wanted),
+            self._to_record(pod, wanted),
             _acceptable(pod, sorted(pod.recorded, key=lambda e: e.claim)),
         )
         return recorded == wanted or claim_statuses.render(recorded) == claim_statuses.render(
@@ -45,7 +45,7 @@ class StatusWriter:
 
     async def write(self, pod: Pod, wanted: Sequence[ClaimStatus]) -> None:
         wanted = _acceptable(pod, wanted)
-        old, new = claim_statuses.render_136(wanted), claim_statuses.render(wanted)
+        old, new = claim_statuses.render_136(_unshareable(wanted)), claim_statuses.render(wanted)
         resources = {entry["resourceClaimName"]: {"resources": entry["resources"]} for entry in old}
         both = [entry | resources.get(entry["resourceClaimName"], {}) for entry in new]
         # Both at once learns the shape in one call, unless 1.36 refuses an entry that only 1.37 allows.
@@ -67,6 +67,9 @@ class StatusWriter:
     async def clear(self, pod: Pod) -> None:
         await self._patch(pod, [])  # Newer servers take null to mean "keep".
 
+    def _to_record(self, pod: Pod, wanted: Sequence[ClaimStatus]) -> list[ClaimStatus]:
+        return _acceptable(pod, _unshareable(wanted) if self.shape == V136 else wanted)
+
     async def _patch(self, pod: Pod, rendered: list[Json]) -> list[Json]:
         patch = {"metadata": {"uid": pod.uid}, "status": {claim_statuses.FIELD: rendered}}
         answer = await self._api.patch(pods.path(pod, "status"), patch)
@@ -77,6 +80,11 @@ def _acceptable(pod: Pod, wanted: Sequence[ClaimStatus]) -> list[ClaimStatus]:
     """The server refuses an entry for the extended-resource claim."""
     named = {ref.name for ref in pod.claims if ref.alias != EXTENDED}
     return [entry for entry in wanted if entry.claim in named]
+
+
+def _unshareable(wanted: Sequence[ClaimStatus]) -> list[ClaimStatus]:
+    """1.36 lets no second pod use a claim that has an entry, so one that costs only overhead must get none."""
+    return [entry for entry in wanted if entry.mapping]
 
 
 def _shape_of(kept: list[Json]) -> str:

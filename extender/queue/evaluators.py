@@ -75,7 +75,9 @@ class Evaluators:
     def for_pod(self, pod: Pod, claims: Sequence[Claim], *, exact: bool = False, binding: bool = False) -> Evaluator:
         """Valid until the next `await`. An exact one always searches, and names the real devices."""
         cluster = self.cluster
-        wanted = demand.demand_of(pod, claims, cluster.extended, binding)
+        grouped = [claim.key for claim in claims if pod.attributes.group]
+        members = {key: member.name for key in grouped for member in cluster.placed_users(key, pod)[:1]}
+        wanted = demand.demand_of(pod, claims, cluster.extended, binding, members)
         likeness = None if exact else wanted.likeness()
         estimator = self._estimators.get((cluster.generation, likeness)) if likeness else None
         if not estimator:

@@ -1,7 +1,9 @@
 """The owner of every waiting pod's state."""
 
+import math
+import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import structlog
@@ -13,6 +15,7 @@ from extender.queue.evaluators import Evaluators
 from extender.queue.nominated import NominatedPods
 from extender.queue.refusals import Refusals
 from extender.queue.search import NodeSearch
+from policy.model.claims import Claim, ClaimKey
 from policy.model.pods import Pod
 from policy.placement.verdict import OUR_SUMMARY
 from policy.queue import actions, events
@@ -22,6 +25,7 @@ from policy.queue.transitions import transition
 
 MAX_PODS = 20_000
 """Further pods are left to the scheduler's own retries."""
+_FAILED_CALL = re.compile(r'^Post "[^"]*/filter"|^(this )?dra-extender (is|has) ')
 _ENLISTING = (events.Rejected, events.Delegated, events.Vetoed, events.Resumed)
 
 log = structlog.get_logger()
@@ -41,6 +45,8 @@ class PendingPods:
         self.evaluators = Evaluators(cluster, self.nominated, self.refusals, clock)
         self.busy: set[str] = set()
         """UIDs of pods that are being bound, or whose claims are being freed. Never both at once."""
+        self.freeing: set[ClaimKey] = set()
+        """Claims of PodGroups that are being freed. No member's bind may start meanwhile."""
         self.nomination_failed: Subscribers[[]] = Subscribers()
         self._queued: dict[str, QueuedPod] = {}
         self._due: WorkQueue[str] = WorkQueue(cluster.dirty_nodes.wakeup, clock)
@@ -78,9 +84,13 @@ class PendingPods:
         """Takes over the pods that an earlier process or leader left waiting, and the room held for them."""
         for uid in list(self._queued):
             self.forget(uid)
+        lowest = min(self.cluster.ledger.priorities, default=math.inf)
         for uid in sorted(self.cluster.unbound, key=self._order):
             pod = self.cluster.pods.items[uid]
-            if pod.pending and (pod.pending.plan or OUR_SUMMARY.search(pod.pending.failure or "")):
+            failure = (pod.pending.failure or "") if pod.pending else ""
+            # A failed call costs a preemptor its nomination, and lesser pods would take its victims' room.
+            interrupted = pod.attributes.priority > lowest and _FAILED_CALL.search(failure)
+            if pod.pending and (pod.pending.plan or interrupted or OUR_SUMMARY.search(failure)):
                 self._resume(pod, pod.pending.plan.victims if pod.pending.plan else ())
 
     @contextmanager
@@ -91,6 +101,19 @@ class PendingPods:
             yield
         finally:
             self.busy.discard(uid)
+
+    async def free(self, pod: Pod, claim: Claim, deallocate: Callable[[Pod, Claim], Awaitable[bool]]) -> bool:
+        """A PodGroup's reservation does not say which members use the claim, so only we can protect them."""
+        if not pod.attributes.group:
+            return await deallocate(pod, claim)
+        binding = self.busy.intersection(self.cluster.users.get(claim.key, ())) - {pod.uid}
+        if binding or claim.key in self.freeing or self.cluster.placed_users(claim.key, pod):
+            return False
+        self.freeing.add(claim.key)
+        try:
+            return await deallocate(pod, claim)
+        finally:
+            self.freeing.remove(claim.key)
 
     async def wait(self) -> None:
         await self._due.wait()

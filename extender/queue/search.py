@@ -66,7 +66,10 @@ class NodeSearch:
         if self._queued.phase is not Phase.AWAITING_VICTIMS and not self.may_preempt():
             return events.NothingFound()
         try:
-            best = await self._best_plan(action.preferred) or await self._best_plan(self._others(action))
+            best = await self._best_plan(action.preferred)
+            if not best or best.splits_group:
+                other = await self._best_plan(self._others(action))
+                best = other if other and not (best and other.splits_group) else best
         except OutOfTime:
             return events.SearchPostponed(overran=True)
         if not best:
@@ -115,6 +118,7 @@ class NodeSearch:
         """
         claims, pod = self._claims or [], self._pod
         stranded = [c for c in claims if c.results and c.protected and all(map(pod.is_consumer, c.consumers))]
+        stranded = [c for c in stranded if not (pod.attributes.group and self._cluster.placed_users(c.key, pod))]
         if not stranded or self._queued.phase is not Phase.UNSCHEDULABLE:
             return []
         anew = [replace(claim, results=None, reach=None) if claim in stranded else claim for claim in claims]
@@ -144,7 +148,7 @@ class NodeSearch:
                 continue
             if (plan := await self._step(partial(self.plan, node))) and (plan.victims or plan.leaving or not barred):
                 plans.append(plan)
-        return min(plans, key=lambda plan: (plan.rank(), plan.node != queued.node), default=None)
+        return min(plans, key=lambda plan: (plan.splits_group, plan.rank(), plan.node != queued.node), default=None)
 
     async def _step(self, compute: Callable[[Expired], T]) -> T:
         """A result that came too late may rest on guesses. Selector results are cached, so a repeat gets further."""

@@ -23,6 +23,11 @@ def about_pod(pod: Pod) -> Json:
     return {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
 
 
+def about_node(name: str) -> Json:
+    """The name stands in for the UID, as in the kubelet's own Events."""
+    return {"apiVersion": "v1", "kind": "Node", "namespace": "", "name": name, "uid": name}
+
+
 def build(subject: Json, reason: str, message: str, warning: bool) -> tuple[str, Json]:
     """The path to post to, and the Event."""
     now = quarantines.timestamp(time.time())

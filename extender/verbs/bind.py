@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import structlog
 
@@ -92,6 +93,8 @@ class Binder:
         pod = await bind_check.read_pod(context, binding)
         if self._is_placed(pod, node):
             return ""
+        if not context.pending.freeing.isdisjoint(pod.claim_keys()):
+            raise Unavailable("a claim of the pod's PodGroup is being freed")
         claims = await bind_check.read_claims(context, pod, node)
 
         # From here until the pod is assumed, nothing awaits.
@@ -183,7 +186,8 @@ class Binder:
         log.info("bind refused", pod=str(pod), node=node_info.node.name, cause=verdict.describe(node_info))
         try:
             if claims and (fresh := await self._read(pod)) and not fresh.node:
-                freed = [claim for claim in claims if await kube_claims.free(context.api, pod, claim)]
+                deallocate = partial(kube_claims.free, context.api)
+                freed = [claim for claim in claims if await context.pending.free(pod, claim, deallocate)]
                 twice = bind_check.allocated_twice(context, pod, freed)
                 await context.withhold([result.device for claim in freed for result in claim.results or ()], twice)
         except ApiError as error:

@@ -24,7 +24,7 @@ async def preempt(context: Context, preemption: Preemption) -> Json:
     claims = await context.claims_of(pod)
     queued, deadline = pending.queued.get(pod.uid, QueuedPod()), context.evaluators.deadline()
     vetoed = delegation.has_room_coming(queued)
-    kept = {} if vetoed else _already_leaving(context, _correct(context, preemption, claims, deadline))
+    kept = {} if vetoed else _least_harmful(context, _correct(context, preemption, claims, deadline))
     vetoed = vetoed or (_has_cheaper_option(context, pod, queued, kept, deadline) if kept else deadline.missed)
     if vetoed and preemption.victims:
         nominated = pod.pending.nominated if pod.pending else ""
@@ -55,14 +55,21 @@ def _correct(
     return kept
 
 
-def _already_leaving(context: Context, kept: dict[str, Victims]) -> dict[str, Victims]:
-    """The nodes whose victims are all terminating, if there are any.
+def _least_harmful(context: Context, kept: dict[str, Victims]) -> dict[str, Victims]:
+    """The nodes whose victims are all terminating, else those where none is in a PodGroup, else all.
 
     The scheduler clears a nomination when a call to us fails, and would then choose its victims anew.
     """
-    known = context.cluster.pods.items
-    leaving = {node: v for node, v in kept.items() if all(known[uid].terminating for uid in v.uids if uid in known)}
-    return leaving or kept
+    leaving = {node: v for node, v in kept.items() if all(pod.terminating for pod in _pods(context, v))}
+    return leaving or {node: v for node, v in kept.items() if not _splits_group(context, v)} or kept
+
+
+def _pods(context: Context, victims: Victims) -> list[Pod]:
+    return list(filter(None, map(context.cluster.pods.items.get, victims.uids)))
+
+
+def _splits_group(context: Context, victims: Victims) -> bool:
+    return any(pod.attributes.group and not pod.terminating for pod in _pods(context, victims))
 
 
 def _has_cheaper_option(
@@ -81,6 +88,8 @@ def _has_cheaper_option(
         max((known[uid].attributes.priority for uid in v.uids if uid in known), default=priority) for v in kept.values()
     )
     limit = delegation.priority_to_beat(queued, min(tops), priority)
+    if all(_splits_group(context, victims) for victims in kept.values()):
+        limit = priority
     now = context.pending.clock()
     for node in queued.offer.nodes if search.may_preempt() else ():
         if deadline() or not queued.is_confirmed(node, now):
@@ -89,6 +98,8 @@ def _has_cheaper_option(
         holders = [pod_info.pod for pod_info in node_info.holders.values()] if node_info else []
         if any(holder.terminating or holder.attributes.priority < limit for holder in holders):
             plan = search.plan(node, deadline)
-            if plan and not deadline.missed and all(victim.attributes.priority < limit for victim in plan.victims):
+            if not plan or deadline.missed or plan.splits_group:
+                continue
+            if all(victim.attributes.priority < limit for victim in plan.victims):
                 return True
     return False

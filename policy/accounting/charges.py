@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from policy.accounting import footprint
 from policy.devices.allocator import AllocatedDevice
 from policy.devices.pools import DeviceInfo
 from policy.model import claim_statuses, quantity, slices
@@ -106,19 +107,26 @@ def apply_offsets(charges: Iterable[Charge]) -> tuple[ClaimStatus, ...]:
 def of_bound_pod(pod: Pod, claims: Mapping[ClaimKey, Claim], find: Find) -> tuple[ClaimStatus, ...]:
     """Each claim from the status field, else its allocation, else (a device has gone) the annotation."""
     charges, incomplete = [], []
+    resources = footprint.as_counted(pod.resources, pod.status_resources)
     for key in pod.claim_keys():
         claim = claims.get(key)
         if claim and claim.results:
             devices = [AllocatedDevice(result, find(result.device)) for result in claim.results if not result.admin]
-            charges.append(charge(pod.resources, key[1], aliases_of(pod, key[1]), devices))
+            charges.append(charge(resources, key[1], aliases_of(pod, key[1]), devices))
             if not all(allocated.device_info.listed for allocated in devices):
                 incomplete.append(key[1])
     found = {entry.claim: entry for entry in apply_offsets(charges)}
     for noted in claim_statuses.parse_annotation(pod.annotation) if incomplete and pod.annotation else ():
         if noted.claim in incomplete:
             found[noted.claim] = _at_least(noted, found.get(noted.claim, noted))
-    found |= {entry.claim: entry for entry in pod.recorded}
+    # A mirrored claim's entry says what its containers' requests left over, and a resize may since have lowered them.
+    grown = {c.entry.claim for c in charges if c.mirrored and pod.status_resources}.intersection(found)
+    found |= {e.claim: _with_mapping(e, found[e.claim]) if e.claim in grown else e for e in pod.recorded}
     return tuple([found[name] for name in sorted(found)])
+
+
+def _with_mapping(recorded: ClaimStatus, known: ClaimStatus) -> ClaimStatus:
+    return recorded._replace(mapping=quantity.largest((recorded.mapping, known.mapping)))
 
 
 def _at_least(noted: ClaimStatus, known: ClaimStatus) -> ClaimStatus:

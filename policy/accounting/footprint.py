@@ -1,6 +1,7 @@
 """A pod's total of each resource: its containers and its claims together."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from policy.model import features, pod_resources, quantity
@@ -43,7 +44,15 @@ def requested(
 
 @lru_cache(4096)
 def _unmirrored(resources: PodResources, status_resources: StatusResources | None, minor: int) -> Amounts:
-    return _with_overhead(resources, _containers(resources, status_resources, {}, minor))
+    return _with_overhead(resources, _containers(resources, _less_overhead(resources, status_resources), {}, minor))
+
+
+def as_counted(resources: PodResources, status: StatusResources | None) -> PodResources:
+    """With each container's requests as they count during a resize. Only so much can offset a mirrored claim."""
+    if not status:
+        return resources
+    containers = tuple(container._replace(requests=_most(container, status)) for container in resources.containers)
+    return replace(resources, containers=containers)
 
 
 @lru_cache(16384)
@@ -55,6 +64,7 @@ def _total(
     minor: int,
     floor: bool,
 ) -> Amounts:
+    status = _less_overhead(resources, status)
     amounts = quantity.total((_containers(resources, status, dict(seen), minor), dict(unseen)))
     for name, figure in resources.pod_requests.items():
         if status and status.has_pod_resources:
@@ -71,6 +81,17 @@ def _containers(resources: PodResources, status: StatusResources | None, recorde
     if features.of(minor).resizes_whole_pods:
         return _while_resizing(resources, status, recorded)
     return quantity.total((pod_resources.peak(resources.containers, lambda c: _most(c, status)), recorded))
+
+
+def _less_overhead(resources: PodResources, status: StatusResources | None) -> StatusResources | None:
+    """The kubelet's pod-level figures include the overhead, which we add last."""
+    if not (status and resources.overhead):
+        return status
+    allocated, actuated = (
+        {name: max(amount - resources.overhead.get(name, 0), 0) for name, amount in figures.items()}
+        for figures in (status.pod_allocated, status.pod_actuated)
+    )
+    return replace(status, pod_allocated=allocated, pod_actuated=actuated)
 
 
 def _with_overhead(resources: PodResources, amounts: Amounts) -> Amounts:

@@ -5,6 +5,7 @@ Which devices are taken plays no part, as the pod may wait for any of them.
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -62,12 +63,14 @@ class Survey:
     def _stock(self, device_set: DeviceSet, expired: Expired) -> _Stock:
         if (known := self._stocks.get(device_set)) is not None:
             return known
-        matching, doubtful = device_set.select(self._selectors, expired, self._match)
-        if doubtful:
+        (matching, doubtful), errors = device_set.select_with_errors(self._selectors, expired, self._match)
+        if len(doubtful) > len(errors):
             raise Doubt(Cause.UNCERTAIN, f"a selector of request {self._request.name} cannot be evaluated")
         counts: Counter[int] = Counter()
-        for device_info in matching:
-            if (consumed := capacity.consumption(self._request, device_info.device)) is not None:
+        usable = [device_info for device_info in matching if device_info.device.name not in errors]
+        # We cannot see whether the scheduler steps in fractions, so such a device has two prices.
+        for device_info, fractions in product(usable, {False, device_set.has_fractional_steps}):
+            if (consumed := capacity.consumption(self._request, device_info.device, fractions)) is not None:
                 key = (device_info.config, device_info.device.driver, tuple(consumed.items()))
                 if key not in self._prices:
                     self._prices[key] = len(self._samples)

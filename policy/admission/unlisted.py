@@ -73,7 +73,8 @@ def _applies(rule: Rule, device: Device) -> bool | None:
     if re.fullmatch(r"has\([^()]*\)", rule.selector.strip()):
         known |= {("capacity", slices.qualify(device.driver, name)) for name in device.capacity}
     knowable = program.reads is not None and "allowMultipleAllocations" not in rule.selector
-    return program.evaluate(device) if knowable and known.issuperset(program.reads or ()) else None
+    answer = program.evaluate(device) if knowable and known.issuperset(program.reads or ()) else None
+    return answer if isinstance(answer, bool) else None
 
 
 def _implied_device(request: Request, expressions: Sequence[str]) -> Device | None:

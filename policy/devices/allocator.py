@@ -32,6 +32,18 @@ class SearchLimitExceeded(Exception):
     """The search took more steps than we allow, so the pick is unknown."""
 
 
+class SelectorFailed(Exception):
+    """The search reached a device on which a selector fails. The allocator then gives up on the pod."""
+
+
+class Variant(NamedTuple):
+    """One way in which an allocator may behave, by its version and its feature gates."""
+
+    fractional_steps: bool = False
+    compatibility_groups: bool = True
+    all_includes_used_up: bool = False
+
+
 class AllocatedDevice(NamedTuple):
     """An allocation result, with the device that it names."""
 
@@ -60,6 +72,7 @@ class _Candidate(NamedTuple):
     device_info: DeviceInfo
     consumed: Amounts
     doubtful: bool
+    error: str = ""
 
 
 class _Choice(NamedTuple):
@@ -77,6 +90,7 @@ class Allocator:
     node_devices: NodeDevices
     expired: Expired
     match: Match = match_in_process
+    variant: Variant = field(default=Variant())
     _chosen: list[_Choice] = field(default_factory=list)
     _candidates: dict[Request, list[_Candidate]] = field(default_factory=dict)
     _spent: dict[Pool, dict[CounterSet, Amounts]] = field(default_factory=dict)
@@ -87,7 +101,7 @@ class Allocator:
         requests = [(index, options) for index, claim in enumerate(self.claims) for options in claim.requests]
         for _ in self._satisfy(requests):
             allocated: list[list[AllocatedDevice]] = [[] for _ in self.claims]
-            for claim, request, (slice_info, device_info, consumed, _doubt) in self._chosen:
+            for claim, request, (slice_info, device_info, consumed, *_doubts) in self._chosen:
                 allocated[claim].append(allocate(request, slice_info.pool, device_info, consumed))
             yield tuple(map(tuple, allocated)), any(choice.candidate.doubtful for choice in self._chosen)
 
@@ -100,6 +114,8 @@ class Allocator:
         for request in options:
             candidates = self._candidates_for(request)
             count = len(candidates) if request.amount is None else request.amount
+            if request.amount is None:
+                _fail_on(candidates)
             if 0 < count <= capacity_left:
                 for _ in self._take(claim, request, candidates, count):
                     yield from self._satisfy(requests[1:])
@@ -109,6 +125,10 @@ class Allocator:
         if not count:
             yield
             return
+        # The allocator evaluates a device before it tests any constraint, and so never gets past these.
+        failing = [candidate for candidate in candidates if candidate.error]
+        if failing:
+            candidates = candidates[: candidates.index(failing[0])]
         for constraint in self.claims[claim].constraints:
             if constraint.covers(request.name):
                 candidates = self._obeying(constraint, claim, candidates)
@@ -119,6 +139,7 @@ class Allocator:
                 self._chosen.append(_Choice(claim, request, candidate))
                 yield from self._take(claim, request, candidates[index + 1 :], count - 1)
                 self._chosen.pop()
+        _fail_on(failing)
 
     def _step(self) -> None:
         self._steps += 1
@@ -128,7 +149,7 @@ class Allocator:
             raise OutOfTime
 
     def _candidates_for(self, request: Request) -> list[_Candidate]:
-        """For a count, the matching devices that nobody has taken. For `All`, each that has the capacity left."""
+        """For a count, the matching devices that nobody has taken. For `All`, each that it has to take."""
         if request not in self._candidates:
             self._candidates[request] = list(self._find(request))
         return self._candidates[request]
@@ -143,19 +164,27 @@ class Allocator:
         expressions = device_class.selectors + request.selectors
         for slice_info in self.node_devices.slice_infos:
             pool = slice_info.pool
-            items, doubtful = slice_info.device_set.select(expressions, self.expired, self.match)
-            if everything and doubtful:
+            (items, doubtful), errors = slice_info.device_set.select_with_errors(expressions, self.expired, self.match)
+            if everything and len(doubtful) > len(errors):
                 raise SearchLimitExceeded
             for device_info in items if pool.valid else ():
                 device = device_info.device
                 if not everything and device.name in pool.uses and self._taken(request, pool, device):
                     continue
-                consumed = capacity.consumption(request, device) if device.shareable or request.capacity else {}
-                if consumed is None or (everything and not _holds(device, consumed, self._shares(pool, device))):
-                    continue
-                yield _Candidate(
-                    slice_info, pool.overlay.get(device.name, device_info), consumed, device.name in doubtful
-                )
+                if error := errors.get(device.name):
+                    yield _Candidate(slice_info, device_info, {}, True, f"on device {device.name}, {error}")
+                elif (consumed := self._consumption(request, pool, device)) is not None:
+                    yield _Candidate(
+                        slice_info, pool.overlay.get(device.name, device_info), consumed, device.name in doubtful
+                    )
+
+    def _consumption(self, request: Request, pool: Pool, device: Device) -> Amounts | None:
+        if not (device.shareable or request.capacity):
+            return {}
+        consumed = capacity.consumption(request, device, self.variant.fractional_steps)
+        if consumed is None or request.amount is not None or self.variant.all_includes_used_up:
+            return consumed
+        return consumed if _holds(device, consumed, self._shares(pool, device)) else None
 
     def _shares(self, pool: Pool, device: Device) -> list[Amounts]:
         return [use.consumed or {} for use in self._uses(pool, device.name)]
@@ -172,7 +201,7 @@ class Allocator:
         return not request.admin and any(use.consumed is None for use in self._uses(pool, device.name))
 
     def _available(self, claim: int, request: Request, candidate: _Candidate) -> bool:
-        slice_info, device_info, consumed, _ = candidate
+        slice_info, device_info, consumed, *_ = candidate
         device, pool = device_info.device, slice_info.pool
         taints = device_info.taints + device_info.withheld
         if taints and not self.node_devices.lenient and matching.untolerated(taints, request.tolerations):
@@ -196,6 +225,8 @@ class Allocator:
         pool = candidate.slice_info.pool
         spent = {counters: dict(amounts) for counters, amounts in self._spent_in(pool).items()}
         chosen = [choice.candidate for choice in self._chosen if choice.candidate.slice_info.pool is pool]
+        if self.variant.compatibility_groups and not self._is_compatible(candidate, chosen):
+            return False
         paid: set[Device] = set()
         for slice_info, device_info, *_ in (*chosen, candidate):
             device = device_info.device
@@ -206,6 +237,19 @@ class Allocator:
         return all(
             amount <= counters.limits[name] for counters, amounts in spent.items() for name, amount in amounts.items()
         )
+
+    def _is_compatible(self, candidate: _Candidate, chosen: list[_Candidate]) -> bool:
+        """The devices that draw on one counter set must all share a group, or all have none."""
+        pool = candidate.slice_info.pool
+        if not any(slice_info.device_set.has_groups for slice_info in pool.slice_infos):
+            return True
+        devices = [c.device_info.device for c in (*chosen, candidate)]
+        devices += [d for info in pool.slice_infos for d in info.source.devices if self._uses(pool, d.name)]
+        for name, _ in candidate.device_info.device.counters:
+            groups = [set(dict(d.groups).get(name, ())) for d in devices if name in dict(d.counters)]
+            if any(groups) and not set.intersection(*groups):
+                return False
+        return True
 
     def _spent_in(self, pool: Pool) -> dict[CounterSet, Amounts]:
         if pool not in self._spent:
@@ -240,6 +284,12 @@ def allocate(request: Request, pool: Pool, device_info: DeviceInfo, consumed: Am
     return AllocatedDevice(
         DeviceResult(request.name, device, consumed or None, exclusive, request.admin, request.tolerations), device_info
     )
+
+
+def _fail_on(candidates: list[_Candidate]) -> None:
+    for candidate in candidates:
+        if candidate.error:
+            raise SelectorFailed(candidate.error)
 
 
 def _holds(device: Device, consumed: Amounts, shares: list[Amounts]) -> bool:

@@ -1,11 +1,19 @@
 """Foresees which devices the scheduler's allocator will give a pod's new claims on one node."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice, permutations
+from itertools import islice, permutations, product
 from typing import NamedTuple
 
 from policy.devices import allocator, capacity, health, pools
-from policy.devices.allocator import AllocatedDevice, Allocator, NodeDevices, SearchLimitExceeded, Solution
+from policy.devices.allocator import (
+    AllocatedDevice,
+    Allocator,
+    NodeDevices,
+    SearchLimitExceeded,
+    SelectorFailed,
+    Solution,
+    Variant,
+)
 from policy.devices.pools import DeviceInfo, Expired, Match, SliceInfo
 from policy.model import features
 from policy.model.classes import DeviceClass
@@ -15,6 +23,7 @@ MAX_SOLUTIONS = 24
 MAX_UNORDERED_SLICES = 4
 
 SELECTOR, ORDER, SEARCH_LIMIT = "selector", "order", "bound"
+GATE, UNKNOWN_FIELD = "gate", "field"
 
 
 class Forecast(NamedTuple):
@@ -26,6 +35,8 @@ class Forecast(NamedTuple):
     """Why we cannot tell which."""
     open: bool = False
     """It may also pick something else."""
+    error: str = ""
+    """With no solution: the selector on which the allocator would give up."""
 
 
 class Forecaster(NamedTuple):
@@ -36,6 +47,8 @@ class Forecaster(NamedTuple):
     minor: int
     expired: Expired
     match: Match = pools.match_in_process
+    offered: bool = False
+    """The scheduler has found devices on the node. It may be a version behind the API server."""
 
     def representatives(self, slice_infos: Sequence[SliceInfo]) -> Solution | None:
         """Devices that cost what the real pick will, when no search could change the verdict.
@@ -59,7 +72,10 @@ class Forecaster(NamedTuple):
     def _sample(self, request: Request, slice_infos: Sequence[SliceInfo]) -> AllocatedDevice | None:
         sample = None
         for slice_info in slice_infos:
+            device_set = slice_info.device_set
             for device_info in self._selected(request, slice_info):
+                if device_set.has_fractional_steps or not device_info.device.understood:
+                    return None
                 consumed = capacity.consumption(request, device_info.device)
                 if consumed is None:
                     continue
@@ -77,33 +93,52 @@ class Forecaster(NamedTuple):
 
     def search(self, node_devices: NodeDevices) -> Forecast:
         if not all(claim.understood for claim in self.claims):
-            return Forecast((), SEARCH_LIMIT, open=True)
-        forecast = self._search_in_order(node_devices)
+            return Forecast((), UNKNOWN_FIELD, open=True)
+        slice_infos = node_devices.slice_infos
+        forecast = _any_of([self._search(node_devices, variant) for variant in self._variants(slice_infos)], GATE)
+        if any(not slice_info.device_set.understood and self._serves(slice_info) for slice_info in slice_infos):
+            return Forecast(forecast.solutions, UNKNOWN_FIELD, open=True)
+        return forecast
+
+    def _variants(self, slice_infos: Sequence[SliceInfo]) -> list[Variant]:
+        """Those that could make a difference here, the likeliest first."""
+        version, device_sets = features.of(self.minor), [slice_info.device_set for slice_info in slice_infos]
+        fractional = version.may_step_in_fractions and any(s.has_fractional_steps for s in device_sets)
+        older = self.offered and version.all_includes_used_up and any(r.amount is None for r in self._requests())
+        choices = product(
+            (False, True) if fractional else (False,),
+            (True, False) if any(s.has_groups for s in device_sets) else (True,),
+            (True, False) if older else (version.all_includes_used_up,),
+        )
+        return [Variant(*choice) for choice in choices]
+
+    def _search(self, node_devices: NodeDevices, variant: Variant) -> Forecast:
+        forecast = self._search_in_order(node_devices, variant)
         version = features.of(self.minor)
         if version.sorts_slices or forecast.open:
             return forecast
         slice_infos = [slice_info for slice_info in node_devices.slice_infos if self._serves(slice_info)]
         if version.allocates_from_incomplete_pools and not all(slice_info.pool.valid for slice_info in slice_infos):
             return Forecast(forecast.solutions, ORDER, open=True)
-        if len(slice_infos) < 2 or not forecast.solutions:
+        if len(slice_infos) < 2 or not (forecast.solutions or forecast.error):
             return forecast
         if len(slice_infos) > MAX_UNORDERED_SLICES:
             return Forecast(forecast.solutions, ORDER, open=True)
         orders = islice(permutations(slice_infos), 1, None)
-        outcomes = [forecast, *(self._search_in_order(node_devices._replace(slice_infos=order)) for order in orders)]
-        distinct = {_devices(solution): solution for outcome in outcomes for solution in outcome.solutions}
-        doubt = forecast.doubt or (ORDER if len(distinct) > 1 else "")
-        return Forecast(tuple(distinct.values()), doubt, any(outcome.open for outcome in outcomes))
+        others = (self._search_in_order(node_devices._replace(slice_infos=order), variant) for order in orders)
+        return _any_of([forecast, *others], ORDER)
 
     def obstacle(self, node_devices: NodeDevices) -> Solution | None:
         """What the claims would get but for taints and quarantines."""
-        forecast = self._search_in_order(node_devices._replace(lenient=True))
+        forecast = self._search_in_order(
+            node_devices._replace(lenient=True), self._variants(node_devices.slice_infos)[0]
+        )
         return forecast.solutions[0] if forecast.solutions else None
 
-    def _search_in_order(self, node_devices: NodeDevices) -> Forecast:
+    def _search_in_order(self, node_devices: NodeDevices, variant: Variant) -> Forecast:
         """A solution that rests on a doubtful selector may not be one, so the search goes on past it."""
         found: list[Solution] = []
-        search = Allocator(self.claims, self.classes, node_devices, self.expired, self.match)
+        search = Allocator(self.claims, self.classes, node_devices, self.expired, self.match, variant)
         try:
             for solution, doubtful in search.solutions():
                 found.append(solution)
@@ -111,6 +146,8 @@ class Forecaster(NamedTuple):
                     return Forecast(tuple(found), SELECTOR if len(found) > 1 else "")
                 if len(found) == MAX_SOLUTIONS:
                     return Forecast(tuple(found), SELECTOR, open=True)
+        except SelectorFailed as error:
+            return Forecast(tuple(found), SELECTOR) if found else Forecast((), error=str(error))
         except SearchLimitExceeded:
             return Forecast(tuple(found), SEARCH_LIMIT, open=True)
         return Forecast(tuple(found), SELECTOR if found else "")
@@ -128,5 +165,20 @@ class Forecaster(NamedTuple):
         return slice_info.device_set.select(device_class.selectors + request.selectors, self.expired, self.match).items
 
 
+def _any_of(forecasts: list[Forecast], doubt: str) -> Forecast:
+    """For an allocator that may behave in any of several ways. `doubt` applies if they differ."""
+    if len(forecasts) == 1:
+        return forecasts[0]
+    distinct = {_devices(solution): solution for forecast in forecasts for solution in forecast.solutions}
+    differ = len(distinct) > 1 or (distinct and not all(forecast.solutions for forecast in forecasts))
+    return Forecast(
+        tuple(distinct.values()),
+        forecasts[0].doubt or (doubt if differ else ""),
+        any(forecast.open for forecast in forecasts),
+        "" if distinct else forecasts[0].error,
+    )
+
+
 def _devices(solution: Solution) -> tuple[object, ...]:
-    return tuple((allocated.result.request, allocated.result.device) for claim in solution for allocated in claim)
+    results = (allocated.result for claim in solution for allocated in claim)
+    return tuple((result.request, result.device, *(result.consumed or {}).items()) for result in results)

@@ -7,7 +7,7 @@ who uses its devices and what is reported about them, is kept sparsely on the `P
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from cachetools import FIFOCache
@@ -15,6 +15,7 @@ from cachetools import FIFOCache
 from policy.devices import health, rules, selectors
 from policy.devices.health import Finding
 from policy.devices.rules import DeviceConfig, Rule
+from policy.devices.selectors import Answer
 from policy.model import matching
 from policy.model.claims import ClaimKey
 from policy.model.matching import Taint
@@ -32,17 +33,19 @@ class OutOfTime(Exception):
     """The deadline passed. The work done so far is cached, so the next call gets further."""
 
 
-Match = Callable[[Sequence[str], Sequence[Device], Expired], list[bool | None]]
+Match = Callable[[Sequence[str], Sequence[Device], Expired], list[Answer]]
 """Says, for each device, whether all the selectors select it. None is "cannot tell". It may raise OutOfTime."""
 
 
-def match_in_process(expressions: Sequence[str], devices: Sequence[Device], expired: Expired) -> list[bool | None]:
+def match_in_process(expressions: Sequence[str], devices: Sequence[Device], expired: Expired) -> list[Answer]:
     """Nothing can interrupt one evaluation, so this is not for tenants' selectors."""
-    answers = []
+    answers: list[Answer] = []
+    start: Answer = True
     for device in devices:
         if expired():
             raise OutOfTime
-        answers.append(selectors.match_all(expressions, device))
+        each = (selectors.blame(text, selectors.compile_selector(text).answer(device)) for text in expressions)
+        answers.append(reduce(selectors.then, each, start))
     return answers
 
 
@@ -86,26 +89,45 @@ class DeviceSet:
     binds_late: bool = field(init=False)
     faulty: tuple[str, ...] = field(init=False)
     publishes_mappings: bool = field(init=False)
-    _selections: FIFOCache[tuple[str, ...], Selection] = field(default_factory=lambda: FIFOCache(_MAX_SELECTIONS))
+    has_taints: bool = field(init=False)
+    has_groups: bool = field(init=False)
+    has_fractional_steps: bool = field(init=False)
+    understood: bool = field(init=False)
+    _selections: FIFOCache[tuple[str, ...], tuple[Selection, dict[str, str]]] = field(
+        default_factory=lambda: FIFOCache(_MAX_SELECTIONS)
+    )
 
     def __post_init__(self) -> None:
         self.by_name = {device_info.device.name: device_info for device_info in self.items}
         self.per_device_reach = any(device_info.device.reach for device_info in self.items)
         self.binds_late = any(device_info.device.binds_late for device_info in self.items)
         self.publishes_mappings = any(device_info.device.mappings for device_info in self.items)
+        devices = [device_info.device for device_info in self.items]
+        self.has_taints = any(device.taints for device in devices)
+        self.has_groups = any(device.groups for device in devices)
+        self.has_fractional_steps = any(c.fractional for device in devices for c in device.capacity.values())
+        self.understood = all(device.understood for device in devices)
         self.faulty = tuple(
             device_info.device.name for device_info in self.items if device_info.findings and device_info.fault
         )
 
     def select(self, expressions: tuple[str, ...], expired: Expired, match: Match = match_in_process) -> Selection:
+        return self.select_with_errors(expressions, expired, match)[0]
+
+    def select_with_errors(
+        self, expressions: tuple[str, ...], expired: Expired, match: Match
+    ) -> tuple[Selection, dict[str, str]]:
+        """The errors are by name, for those of the doubtful devices on which the allocator would fail too."""
         if (known := self._selections.get(expressions)) is not None:
             return known
         answers = list(zip(self.items, match(expressions, [info.device for info in self.items], expired), strict=True))
-        selection = self._selections[expressions] = Selection(
+        selection = Selection(
             tuple([info for info, answer in answers if answer is not False]),
-            tuple([info.device.name for info, answer in answers if answer is None]),
+            tuple([info.device.name for info, answer in answers if not isinstance(answer, bool)]),
         )
-        return selection
+        errors = {info.device.name: answer for info, answer in answers if isinstance(answer, str)}
+        self._selections[expressions] = selection, errors
+        return selection, errors
 
 
 class DeviceUse(NamedTuple):
@@ -148,6 +170,10 @@ class Pool:
         """The names of the devices that are Unhealthy for a reason other than a taint."""
         published = {name for slice_info in self.slice_infos for name in slice_info.device_set.faulty}
         return published | {name for name, device_info in self.overlay.items() if device_info.fault}
+
+    def is_tainted(self) -> bool:
+        published = any(slice_info.device_set.has_taints for slice_info in self.slice_infos)
+        return published or any(device_info.taints for device_info in self.overlay.values())
 
     def set_slices(self, slices: Iterable[Slice], driver_rules: tuple[Rule, ...]) -> None:
         """Takes the slices of the highest generation, in the order in which the allocator walks them."""

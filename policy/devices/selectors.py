@@ -14,6 +14,7 @@ from cel_expr_python import cel
 from cel_expr_python.ext import ext_bindings, ext_lists, ext_optional, ext_strings
 
 from policy.devices import values
+from policy.devices.libraries import addresses, formats, lists, regex, urls
 from policy.model import slices
 from policy.model.slices import Attribute, Device, Version
 
@@ -31,12 +32,22 @@ _TOKEN = re.compile(
     | (?<![\w.])device\s*\.\s*(?P<map>attributes|capacity)\s*\[\s*(?P<domain>{_DOMAIN}|device\.driver)\s*\]
       (?=(?:\s*\.\??(?P<name>\w++)(?!\s*\()|\[["'](?P<key>\w+)["']\])?)
     | (?<![\w.])device\.(?:driver|allowMultipleAllocations)\b
+    | (?P<optional>\.\s*(?:{"|".join(formats.OPTIONAL)})\s*\() | (?P<open>\() | (?P<close>\))
+    | \b(?P<renamed>{"|".join(lists.RENAMED)})(?=\s*\()
     | (?P<whole>\bdevice\b)
     | (?P<growth>\+|\b(?:replace|join|format|range)(?=\s*\())""",
     re.VERBOSE | re.DOTALL,
 )
 
 
+_SHARED_ERRORS = re.compile(
+    rf"Key not found in map : (?P<key>.*)|{values.INVALID}(?P<argument>.*)"
+    r"|(?P<plain>(?:divide|modulus) by zero|integer overflow|index out of (?:range|bounds))"
+)
+"""Errors that Kubernetes' CEL has too. Any other may come from a gap in ours."""
+
+Answer = bool | str | None
+"""Whether a selector selects a device. A string is an error that would stop the allocator too."""
 Reads = tuple[tuple[str, str], ...] | None
 """The attributes and capacities that decide a selector's answer. None unless its text shows them all."""
 
@@ -49,22 +60,35 @@ class Program:
     """None if `problem` says why not."""
     problem: str = ""
     reads: Reads = None
-    answers: MutableMapping[Hashable, bool | None] = field(default_factory=lambda: FIFOCache(_MAX_ANSWERS))
+    answers: MutableMapping[Hashable, Answer] = field(default_factory=lambda: FIFOCache(_MAX_ANSWERS))
+    names_domains: bool = False
+    """Each domain is spelled out, so an unknown one is an empty map, as in Kubernetes."""
 
     def matches(self, device: Device) -> bool | None:
+        answer = self.answer(device)
+        return None if isinstance(answer, str) else answer
+
+    def answer(self, device: Device) -> Answer:
         key = answer_key(device, self.reads)
         if key not in self.answers:
             self.answers[key] = self.evaluate(device)
         return self.answers[key]
 
-    def evaluate(self, device: Device) -> bool | None:
+    def evaluate(self, device: Device) -> Answer:
         if self.compiled is None:
             return None
         try:
             result = self.compiled.eval(data={"device": _variable(device)})
         except RuntimeError:  # The iteration budget.
             return None
-        return bool(result.value()) if result.type() == cel.Type.BOOL else None
+        if result.type() == cel.Type.BOOL:
+            return bool(result.value())
+        if result.type() != cel.Type.ERROR:
+            return "it does not give true or false"
+        error = _SHARED_ERRORS.search(str(result.value()))
+        if error and error["key"]:
+            return f"no such key: {error['key']:.80}" if self.names_domains else None
+        return error and (error["argument"] or error["plain"])[:200]
 
 
 def answer_key(device: Device, reads: Reads) -> Hashable:
@@ -91,13 +115,20 @@ def reduced(device: Device, reads: Reads) -> Device:
 
 
 def match_all(expressions: Iterable[str], device: Device) -> bool | None:
-    answer: bool | None = True
-    for expression in expressions:
-        matched = compile_selector(expression).matches(device)
-        if matched is False:
-            return False
-        answer = answer and matched
-    return answer
+    """For the policy's selectors, where an error is no more than "cannot tell"."""
+    answers = [compile_selector(expression).matches(device) for expression in expressions]
+    return False if False in answers else None if None in answers else True
+
+
+def then(earlier: Answer, answer: Answer) -> Answer:
+    """The answer of two selectors, in order. The second runs only if the first may have selected the device."""
+    if earlier is None:
+        return False if answer is False else None
+    return answer if earlier is True else earlier
+
+
+def blame(expression: str, answer: Answer) -> Answer:
+    return f"the selector `{' '.join(expression.split()):.200}` fails: {answer}" if isinstance(answer, str) else answer
 
 
 @lru_cache(512)
@@ -108,18 +139,37 @@ def compile_selector(expression: str) -> Program:
     if sum(_GROWTH[token["growth"]] for token in tokens if token["growth"]) > MAX_GROWTH:
         return Program(None, "it could build values too large to evaluate quickly")
     try:
-        environment().compile(expression)  # So that an error's position is in the author's text.
-        compiled = environment().compile(_TOKEN.sub(_default_to_empty, expression))
+        compiled = environment().compile(_adapted(expression))
     except RuntimeError as error:
-        return Program(None, str(error).splitlines()[0].rpartition("<input>:")[2])
+        return Program(None, str(_error_in(expression) or error).splitlines()[0].rpartition("<input>:")[2])
     if compiled.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
         return Program(None, "it does not give true or false")
-    return Program(compiled, reads=_reads(tokens))
+    return Program(compiled, reads=_reads(tokens), names_domains=not any(token["whole"] for token in tokens))
 
 
-def _default_to_empty(token: re.Match[str]) -> str:
-    """In Kubernetes an unknown domain is an empty map."""
-    return f"device.{token['map']}[?{token['domain']}].orValue(dyn({{}}))" if token["map"] else token[0]
+def _error_in(expression: str) -> RuntimeError | None:
+    """Unlike the adapted expression's, its position is in the author's text."""
+    try:
+        environment().compile(expression)
+    except RuntimeError as error:
+        return error
+    return None
+
+
+def _adapted(expression: str) -> str:
+    """Makes an unknown domain an empty map, as in Kubernetes, and the formats' lists optionals."""
+    closers: list[str] = []
+
+    def adapt(token: re.Match[str]) -> str:
+        if token["map"]:
+            return f"device.{token['map']}[?{token['domain']}].orValue(dyn({{}}))"
+        if token["open"] or token["optional"]:
+            closers.append(")[?0]" if token["optional"] else ")")
+        if token["renamed"]:
+            return f"k8s_{token[0]}"
+        return closers.pop() if token["close"] and closers else token[0]
+
+    return _TOKEN.sub(adapt, expression)
 
 
 def _reads(tokens: list[re.Match[str]]) -> Reads:
@@ -144,7 +194,7 @@ def environment() -> Any:
             ext_optional.ExtOptional(),
             ext_strings.ExtStrings(),
         ],
-        functions=values.functions(),
+        functions=[f for library in (values, addresses, formats, lists, regex, urls) for f in library.functions()],
     )
 
 

@@ -1,6 +1,6 @@
-"""Kubernetes' quantity and semver types for CEL.
+"""Kubernetes' quantity and semver types for CEL, and what its other libraries share.
 
-The library has no opaque types, so both are one protobuf message of two strings. The spelling is
+The library has no opaque types, so all are one protobuf message of two strings. The spelling is
 canonical, which makes `==` right, and is text, because the library cuts bytes at the first NUL.
 """
 
@@ -14,6 +14,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from policy.model import quantity
 from policy.model.quantity import NANO
 
+_QUANTITY = re.compile(r"[+-]?[0-9.]*([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?")
 _NUMBER = r"(0|[1-9][0-9]*)"
 _SEMVER = re.compile(rf"({_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-([0-9A-Za-z.-]+))?)(?:\+[0-9A-Za-z.-]+)?")
 
@@ -29,6 +30,33 @@ def _message_class() -> Any:
 
 POOL = descriptor_pool.Default()
 Value = _message_class()
+VALUE = cel.Type("k8s.Value")
+INVALID = "invalid argument: "
+
+
+class Invalid(ValueError):
+    """An argument on which Kubernetes' own function fails too. The library passes on only the text."""
+
+    def __str__(self) -> str:
+        return INVALID + super().__str__()
+
+
+def spelling_of(given: Any, kind: str) -> str:
+    """Of a string, or of a value of this kind."""
+    if isinstance(given, str):
+        return given
+    if given.kind != kind:
+        raise TypeError(f"not a {kind}")
+    return str(given.spelling)
+
+
+def declare(name: str, result: Any, impl: Callable[..., Any], *forms: list[Any], member: bool = True) -> Any:
+    """A function with one overload for each list of parameter types."""
+    overloads = [
+        cel.Overload(f"k8s_{name}_{index}", result, form, is_member=member, impl=impl)
+        for index, form in enumerate(forms)
+    ]
+    return cel.FunctionDecl(name, overloads)
 
 
 def of_quantity(nanos: int) -> Any:
@@ -41,10 +69,16 @@ def of_version(spelling: str) -> Any:
 
 
 def _parse_quantity(spelling: str) -> Any:
+    if not _QUANTITY.fullmatch(spelling):
+        raise Invalid(f"{spelling!r} is not a quantity")
     return of_quantity(quantity.parse(spelling))
 
 
-def _parse_version(spelling: str) -> Any:
+def _parse_version(spelling: str, normalize: bool = False) -> Any:
+    """`normalize` allows a leading v, leading zeros, and a missing minor or patch number."""
+    if normalize:
+        parts = [re.sub(r"^0+(?=[0-9])", "", part) for part in spelling.removeprefix("v").split(".", 2)]
+        spelling = ".".join([*parts, "0", "0"][:3])
     _version_parts(spelling)
     return of_version(spelling)
 
@@ -61,7 +95,7 @@ def _version_parts(spelling: str) -> tuple[Any, ...]:
     """Sorts in semver's order of precedence."""
     match = _SEMVER.fullmatch(spelling)
     if not match:
-        raise ValueError("not a semantic version")
+        raise Invalid(f"{spelling!r} is not a semantic version")
     prerelease = [(0, int(p)) if p.isdigit() else (1, p) for p in match[5].split(".")] if match[5] else []
     return int(match[2]), int(match[3]), int(match[4]), not prerelease, prerelease
 
@@ -86,15 +120,15 @@ def _is_integer(value: Any) -> bool:
     return _nanos(value) % NANO == 0 and abs(_nanos(value)) < 2**63 * NANO
 
 
-def _accepts(parse: Callable[[str], Any]) -> Callable[[str], bool]:
-    def accepts(spelling: str) -> bool:
+def accepts(parse: Callable[..., Any]) -> Callable[..., bool]:
+    def accepted(*arguments: Any) -> bool:
         try:
-            parse(spelling)
+            parse(*arguments)
         except ValueError:
             return False
         return True
 
-    return accepts
+    return accepted
 
 
 def _includes(attribute: Any, wanted: Any) -> bool:
@@ -104,28 +138,26 @@ def _includes(attribute: Any, wanted: Any) -> bool:
 
 def functions() -> list[Any]:
     """Their declarations, for a CEL environment."""
-    types, value = cel.Type, cel.Type("k8s.Value")
+    types, value = cel.Type, VALUE
     scalars = (types.STRING, types.INT, types.BOOL, value)
     operands = ([value, value], [value, types.INT])
-
-    def declare(name: str, result: Any, impl: Callable[..., Any], *forms: list[Any], member: bool = True) -> Any:
-        overloads = [
-            cel.Overload(f"k8s_{name}_{index}", result, form, is_member=member, impl=impl)
-            for index, form in enumerate(forms)
-        ]
-        return cel.FunctionDecl(name, overloads)
-
+    versions = ([types.STRING], [types.STRING, types.BOOL])
+    zero = of_quantity(0)
+    signs = [
+        cel.Overload(f"k8s_sign_{member}", types.INT, [value], is_member=member, impl=lambda a: _compare(a, zero))
+        for member in (True, False)
+    ]
     return [
         declare("quantity", value, _parse_quantity, [types.STRING], member=False),
-        declare("semver", value, _parse_version, [types.STRING], member=False),
-        declare("isQuantity", types.BOOL, _accepts(_parse_quantity), [types.STRING], member=False),
-        declare("isSemver", types.BOOL, _accepts(_parse_version), [types.STRING], member=False),
+        declare("semver", value, _parse_version, *versions, member=False),
+        declare("isQuantity", types.BOOL, accepts(_parse_quantity), [types.STRING], member=False),
+        declare("isSemver", types.BOOL, accepts(_parse_version), *versions, member=False),
         declare("compareTo", types.INT, _compare, [value, value]),
         declare("isGreaterThan", types.BOOL, lambda a, b: _compare(a, b) > 0, [value, value]),
         declare("isLessThan", types.BOOL, lambda a, b: _compare(a, b) < 0, [value, value]),
         declare("add", value, lambda a, b: of_quantity(_nanos(a) + _nanos(b)), *operands),
         declare("sub", value, lambda a, b: of_quantity(_nanos(a) - _nanos(b)), *operands),
-        declare("sign", types.INT, lambda a: _compare(a, of_quantity(0)), [value]),
+        cel.FunctionDecl("sign", signs),
         declare("isInteger", types.BOOL, _is_integer, [value]),
         declare("asInteger", types.INT, _as_integer, [value]),
         declare("asApproximateFloat", types.DOUBLE, lambda a: _nanos(a) / NANO, [value]),

@@ -57,6 +57,7 @@ class Consumer(NamedTuple):
 
     name: str
     uid: str
+    is_group: bool = False
 
 
 @dataclass(slots=True)
@@ -76,20 +77,23 @@ class Claim:
     protected: bool = False
     """It has the finalizer that the scheduler adds to the claims that it allocates."""
     quarantine: Quarantine | None = None
+    group: str = ""
+    """The PodGroup that owns it."""
 
 
 def parse_claim(raw: Json) -> Claim:
     metadata, status = fields.section(raw, "metadata"), fields.section(raw, "status")
     namespace = fields.namespace(metadata)
-    owners = fields.sections(metadata, "ownerReferences")
+    owner = next((o for o in fields.sections(metadata, "ownerReferences") if fields.flag(o, "controller")), {})
     claim = Claim(
         (namespace, fields.required(metadata, "name")),
         requests.parse_spec(fields.section(raw, "spec")),
         fields.text(metadata, "uid"),
         fields.integer(metadata, "resourceVersion"),
-        next((fields.text(owner, "uid") for owner in owners if fields.flag(owner, "controller")), ""),
+        fields.text(owner, "uid"),
         protected=PROTECTION in fields.sequence(metadata, "finalizers"),
         quarantine=quarantines.parse_quarantine(metadata, namespace),
+        group=fields.text(owner, "name") if owner.get("kind") == "PodGroup" else "",
     )
     if status.get("allocation") is not None:
         allocation = fields.section(status, "allocation")
@@ -98,7 +102,9 @@ def parse_claim(raw: Json) -> Claim:
         claim.reach = matching.parse_node_selector(fields.section(allocation, "nodeSelector"))
         claim.statuses = tuple(map(_device_status, fields.sections(status, "devices")))
     consumers = fields.sections(status, "reservedFor")
-    claim.consumers = tuple([Consumer(fields.text(c, "name"), fields.text(c, "uid")) for c in consumers])
+    claim.consumers = tuple(
+        [Consumer(fields.text(c, "name"), fields.text(c, "uid"), c.get("resource") == "podgroups") for c in consumers]
+    )
     return claim
 
 

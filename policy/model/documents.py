@@ -1,6 +1,9 @@
 """Reads YAML and JSON as people write it."""
 
+import json
+from collections import Counter
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -35,7 +38,10 @@ for _tag in ("bool", "int", "float", "timestamp", "binary", "value"):
 
 
 def load(content: bytes) -> list[Any]:
-    """Every document that is not empty."""
+    """Every document that is not empty. YAML's loader is slow on JSON, and refuses some, so it comes second."""
+    with suppress(json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+        document = json.loads(content, parse_float=str, parse_constant=str, parse_int=str, object_pairs_hook=_object)
+        return [] if document is None else [document]
     try:
         _check_size(content)
         return [document for document in yaml.load_all(content, _Loader) if document is not None]
@@ -44,6 +50,13 @@ def load(content: bytes) -> list[Any]:
         raise Malformed(f"line {line}: not valid YAML or JSON: {error.problem}") from None
     except yaml.YAMLError as error:
         raise Malformed(f"not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise Malformed(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.60} is repeated")
+    return found
 
 
 def _check_size(content: bytes) -> None:

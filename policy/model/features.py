@@ -17,6 +17,10 @@ class Features(NamedTuple):
     """Writing a claim's allocation needs the `resourceclaims/binding` permission."""
     resizes_whole_pods: bool
     """A pod being resized counts at the largest of its totals, and not with each container at its largest."""
+    all_includes_used_up: bool
+    """`All` fails if a shared device has too little left, where it used to pass that device over."""
+    may_step_in_fractions: bool
+    """The gate DRAFractionalCapacityRange exists. We cannot see whether it is on."""
 
 
 @cache
@@ -26,4 +30,6 @@ def of(minor: int) -> Features:
         sorts_slices=minor >= 36,
         authorizes_claim_binding=minor >= 36,
         resizes_whole_pods=minor >= 37,
+        all_includes_used_up=minor >= 37,
+        may_step_in_fractions=minor >= 37,
     )

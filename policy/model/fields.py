@@ -38,6 +38,11 @@ def is_too_dense(encoded: bytes) -> bool:
     return sum(map(encoded.count, (b",", b"{", b"["))) > _FREE_VALUES + len(encoded) // _MIN_BYTES_PER_VALUE
 
 
+def only(raw: Json, known: set[str]) -> bool:
+    """True if no other field is set."""
+    return raw.keys() <= known or all(raw[key] is None for key in raw.keys() - known)
+
+
 def section(raw: Json, key: str) -> Json:
     value = raw.get(key)
     if type(value) is dict:
@@ -70,8 +75,8 @@ def text(raw: Json, key: str) -> str:
         return value
     if value is None:
         return ""
-    if type(value) is int:
-        return str(value)
+    if type(value) in (int, bool):
+        return str(value).lower()
     raise unexpected(key, "a string", value)
 
 

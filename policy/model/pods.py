@@ -47,6 +47,8 @@ class PodAttributes:
     mirror: bool
     has_deadline: bool
     crosses_namespaces: bool
+    group: str = ""
+    """The name of its PodGroup."""
 
 
 @dataclass(slots=True)
@@ -70,6 +72,7 @@ class Pod:
     recorded: tuple[ClaimStatus, ...] = ()
     annotation: str | None = None
     reports: tuple[HealthReport, ...] = ()
+    resize_deferred: bool = False
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
@@ -83,11 +86,15 @@ class Pod:
         return list({(self.namespace, ref.name): None for ref in self.claims if ref.name})
 
     def may_use(self, ref: ClaimRef, claim: Claim) -> bool:
-        """A claim made from a template serves only the pod that owns it."""
+        """A claim made from a template serves only the pod, or the PodGroup, that owns it."""
+        if ref.template and claim.group:
+            return claim.group == self.attributes.group
         return not (ref.template and claim.owner) or self.uid in (claim.owner, str(self))
 
     def is_consumer(self, consumer: Consumer) -> bool:
-        """Manifests written by hand often have no UIDs."""
+        """Manifests written by hand often have no UIDs. A pod does not know its PodGroup's."""
+        if consumer.is_group:
+            return consumer.name == self.attributes.group
         return consumer.uid == self.uid if consumer.uid and self.uid != str(self) else consumer.name == self.name
 
 
@@ -112,7 +119,7 @@ def parse_pod(raw: Json) -> Pod:
         pod_resources.parse_resources(spec, pod_resources.MARK in annotations),
         _attributes(metadata, spec, annotations),
     )
-    containers = fields.sections(status, "containerStatuses")
+    containers = fields.sections(status, "containerStatuses") + fields.sections(status, "initContainerStatuses")
     if pod.node:
         _read_progress(pod, status, containers)
     else:
@@ -120,7 +127,7 @@ def parse_pod(raw: Json) -> Pod:
     if "resourceClaims" in spec or "extendedResourceClaimStatus" in status:
         pod.claims = _claim_refs(spec, status)
         pod.recorded = claim_statuses.parse_entries(status)
-        pod.reports = _health_reports(containers)
+        pod.reports = _health_reports([c for c in containers if not _is_finished_init(c, pod)])
         if claim_statuses.ANNOTATION in annotations:
             pod.annotation = fields.text(annotations, claim_statuses.ANNOTATION)
     return pod
@@ -134,7 +141,7 @@ def _read_progress(pod: Pod, status: Json, containers: list[Json]) -> None:
             pod.ready = condition.get("status") == "True"
         elif kind == "PodResizePending":
             infeasible = condition.get("reason") == "Infeasible"
-    containers = containers + fields.sections(status, "initContainerStatuses")
+            pod.resize_deferred = condition.get("reason") == "Deferred"
     pod.status_resources = pod_resources.parse_status_resources(status, containers, infeasible)
 
 
@@ -151,6 +158,7 @@ def _attributes(metadata: Json, spec: Json, annotations: Json) -> PodAttributes:
             "mirror": "kubernetes.io/config.mirror" in annotations,
             "deadline": spec.get("activeDeadlineSeconds") is not None,
             "crosses": "affinity" in spec and _crosses_namespaces(fields.section(spec, "affinity")),
+            "schedulingGroup": spec.get("schedulingGroup"),
         }
     )
 
@@ -167,6 +175,7 @@ def _parse_attributes(raw: Json) -> PodAttributes:
         raw["mirror"],
         raw["deadline"],
         raw["crosses"],
+        fields.text(fields.section(raw, "schedulingGroup"), "podGroupName"),
     )
 
 
@@ -196,6 +205,12 @@ def _claim_refs(spec: Json, status: Json) -> tuple[ClaimRef, ...]:
     if name := fields.text(fields.section(status, "extendedResourceClaimStatus"), "resourceClaimName"):
         refs.append(ClaimRef(EXTENDED, name, ""))
     return tuple(refs)
+
+
+def _is_finished_init(status: Json, pod: Pod) -> bool:
+    """Its status is frozen, unlike a sidecar's."""
+    ended = "allocatedResourcesStatus" in status and fields.section(status, "state").get("terminated")
+    return bool(ended) and any(c.name == status.get("name") and c.role == "init" for c in pod.resources.containers)
 
 
 def _health_reports(containers: list[Json]) -> tuple[HealthReport, ...]:

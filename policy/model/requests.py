@@ -7,6 +7,10 @@ from policy.model import classes, fields, matching, quantity
 from policy.model.fields import Json
 from policy.model.matching import Toleration
 
+_REQUEST_FIELDS = {"name", "deviceClassName", "allocationMode", "count", "selectors", "capacity", "tolerations"}
+_REQUEST_FIELDS |= {"adminAccess"}
+_CONSTRAINT_FIELDS = {"requests", "matchAttribute", "distinctAttribute"}
+
 
 class Request(NamedTuple):
     """An `exactly` request, or one alternative of a `firstAvailable`, named `parent/alternative`."""
@@ -62,15 +66,22 @@ def parse_template(raw: Json) -> Template:
 def parse_spec(raw: Json) -> ClaimSpec:
     """Leaves out `config`, which is the driver's own and may be any JSON."""
     devices = fields.section(raw, "devices")
-    return _parse_devices({"requests": devices.get("requests"), "constraints": devices.get("constraints")})
+    known = fields.only(raw, {"devices"}) and fields.only(devices, {"requests", "constraints", "config"})
+    return _parse_devices(
+        {"requests": devices.get("requests"), "constraints": devices.get("constraints"), "known": known}
+    )
 
 
 @fields.shared(4096)
 def _parse_devices(devices: Json) -> ClaimSpec:
     requests = [_alternatives(request) for request in fields.sections(devices, "requests")]
     constraints = tuple(map(_constraint, fields.sections(devices, "constraints")))
-    understood = all(c.attribute for c in constraints) and all(
-        alternatives and all(map(_understood, alternatives.values())) for alternatives in requests
+    understood = (
+        devices["known"]
+        and all(c.attribute for c in constraints)
+        and all(fields.only(c, _CONSTRAINT_FIELDS) for c in fields.sections(devices, "constraints"))
+        and all(fields.only(r, {"name", "exactly", "firstAvailable"}) for r in fields.sections(devices, "requests"))
+        and all(alternatives and all(map(_understood, alternatives.values())) for alternatives in requests)
     )
     parsed = tuple(tuple(_request(*item) for item in alternatives.items()) for alternatives in requests)
     return ClaimSpec(parsed, constraints, understood)
@@ -86,7 +97,7 @@ def _alternatives(raw: Json) -> dict[str, Json]:
 
 
 def _understood(raw: Json) -> bool:
-    return fields.text(raw, "allocationMode") in ("", "ExactCount", "All") and not raw.get("derivedAttributes")
+    return fields.text(raw, "allocationMode") in ("", "ExactCount", "All") and fields.only(raw, _REQUEST_FIELDS)
 
 
 def _request(name: str, raw: Json) -> Request:

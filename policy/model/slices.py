@@ -10,6 +10,13 @@ from policy.model.matching import NodeSelector, Taint
 from policy.model.quantity import Amounts
 from policy.model.resource_mappings import ResourceMappings
 
+_REACH_FIELDS = {"nodeName", "nodeSelector", "allNodes"}
+_SLICE_FIELDS = _REACH_FIELDS | {"driver", "pool", "devices", "perDeviceNodeSelection", "sharedCounters"}
+_SLICE_FIELDS |= {"partitionTypeAttribute", "skipNodeOperations"}
+_DEVICE_FIELDS = _REACH_FIELDS | {"name", "attributes", "capacity", "consumesCounters", "taints"}
+_DEVICE_FIELDS |= {"allowMultipleAllocations", "nodeAllocatableResources", "nodeAllocatableResourceMappings"}
+_DEVICE_FIELDS |= {"bindsToNode", "bindingConditions", "bindingFailureConditions"}
+
 
 class PoolId(NamedTuple):
     """A pool's driver and name."""
@@ -51,6 +58,11 @@ class Capacity(NamedTuple):
     maximum: int | None = None
     step: int | None = None
 
+    @property
+    def fractional(self) -> bool:
+        """True if its range has steps, and is not in whole units."""
+        return bool(self.step) and any((n or 0) % quantity.NANO for n in (self.minimum, self.maximum, self.step))
+
 
 @dataclass(slots=True, eq=False)
 class Device:
@@ -70,6 +82,10 @@ class Device:
     """Why the published mapping is unusable."""
     reach: NodeSelector | None = None
     binds_late: bool = False
+    groups: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """Its compatibility groups, by counter set."""
+    understood: bool = True
+    """False if it, or its slice, has a field that is newer than we are."""
 
 
 class Slice(NamedTuple):
@@ -101,17 +117,20 @@ def parse_slice(raw: Json) -> Slice:
         fields.integer(pool, "resourceSliceCount"),
         intern(fields.text(spec, "nodeName")),
         matching.parse_node_selector(fields.section(spec, "nodeSelector")),
-        _parse_devices({"driver": driver, "devices": spec.get("devices")}),
+        _parse_devices({"driver": driver, "devices": spec.get("devices"), "known": fields.only(spec, _SLICE_FIELDS)}),
         dict(_counters(spec, "sharedCounters", "name")),
     )
 
 
 @fields.shared(256)
 def _parse_devices(raw: Json) -> tuple[Device, ...]:
-    return tuple(_device(intern(raw["driver"]), device) for device in fields.sections(raw, "devices"))
+    return tuple(_device(intern(raw["driver"]), device, raw["known"]) for device in fields.sections(raw, "devices"))
 
 
-def _device(driver: str, raw: Json) -> Device:
+def _device(driver: str, raw: Json, known_slice: bool) -> Device:
+    if "basic" in raw:
+        raise Malformed("basic: only resource.k8s.io/v1beta1 has this field")
+    counters = fields.sections(raw, "consumesCounters")
     attributes = fields.section(raw, "attributes")
     device = Device(
         driver,
@@ -122,6 +141,10 @@ def _device(driver: str, raw: Json) -> Device:
         _counters(raw, "consumesCounters", "counterSet"),
         matching.parse_taints(raw),
         binds_late=bool(raw.get("bindingConditions")),
+        groups=tuple(
+            (fields.text(c, "counterSet"), names) for c in counters if (names := fields.texts(c, "compatibilityGroups"))
+        ),
+        understood=known_slice and _is_understood(raw, counters),
     )
     if node := fields.text(raw, "nodeName"):
         device.reach = matching.only_node(node)
@@ -132,6 +155,16 @@ def _device(driver: str, raw: Json) -> Device:
     except Malformed as error:
         device.mapping_error = str(error)
     return device
+
+
+def _is_understood(raw: Json, counters: list[Json]) -> bool:
+    capacities = fields.section(raw, "capacity")
+    policies = [fields.section(fields.section(capacities, name), "requestPolicy") for name in capacities]
+    return (
+        fields.only(raw, _DEVICE_FIELDS)
+        and all(fields.only(item, {"counterSet", "counters", "compatibilityGroups"}) for item in counters)
+        and all(fields.only(policy, {"default", "validValues", "validRange"}) for policy in policies)
+    )
 
 
 def qualify(driver: str, name: str) -> str:

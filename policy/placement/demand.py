@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from policy.accounting import charges, footprint
 from policy.model import classes
-from policy.model.claims import Claim
+from policy.model.claims import Claim, ClaimKey
 from policy.model.classes import DeviceClass
 from policy.model.pod_resources import PodResources
 from policy.model.pods import EXTENDED, Pod
@@ -42,13 +42,23 @@ class Demand(NamedTuple):
         return self.resources, self.backed, *by_name, *((use.aliases, use.claim.spec) for use in self.claims)
 
 
-def demand_of(pod: Pod, claims: Sequence[Claim], extended: Mapping[str, str], binding: bool = False) -> Demand:
-    """By the time of binding the pod is a consumer itself, so then any other one is a rival."""
+def demand_of(
+    pod: Pod,
+    claims: Sequence[Claim],
+    extended: Mapping[str, str],
+    binding: bool = False,
+    members: Mapping[ClaimKey, str] | None = None,
+) -> Demand:
+    """By the time of binding the pod is a consumer itself, so then any other one is a rival.
+
+    A claim that a PodGroup reserves does not list its pods, so `members` names one that uses it already.
+    """
     uses = []
     for claim in claims:
         others = [consumer.name or consumer.uid for consumer in claim.consumers if not pod.is_consumer(consumer)]
         contested = others and (binding or len(others) == len(claim.consumers))
-        uses.append(ClaimUse(claim, charges.aliases_of(pod, claim.key[1]), others[0] if contested else ""))
+        rival = others[0] if contested else (members or {}).get(claim.key, "")
+        uses.append(ClaimUse(claim, charges.aliases_of(pod, claim.key[1]), rival))
     total = footprint.total(pod.resources)
     backed = tuple([Request(name, extended[name], total[name] // NANO) for name in sorted(total) if name in extended])
     return Demand(pod.resources, tuple(uses), backed)

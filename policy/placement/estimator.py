@@ -75,6 +75,8 @@ class CostEstimator:
         return outcomes
 
     def _lack(self, node_forecast: NodeForecast) -> str:
+        if node_forecast.error:
+            return node_forecast.error
         claims = [use.claim for use in self._uses(node_forecast)]
         for claim in claims:
             for options in claim.spec.requests:

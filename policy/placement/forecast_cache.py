@@ -42,6 +42,7 @@ class NodeForecast:
     """The allocator may pick something else."""
     fallback: Solution | None = None
     """If open, devices that cost what any pick would. With no solution, what taints or quarantines keep back."""
+    error: str = ""
 
 
 class ForecastCache:
@@ -77,7 +78,7 @@ class ForecastCache:
         if served and not has_extended_claim:
             specs += (ClaimSpec(tuple((request,) for request in served)),)
         forecaster, devices = (
-            Forecaster(specs, self._classes, self._minor, expired, self._match),
+            Forecaster(specs, self._classes, self._minor, expired, self._match, offered=not self._exact),
             node_info.node_devices,
         )
         try:
@@ -89,14 +90,14 @@ class ForecastCache:
                 return node_forecast
             if expired():
                 raise OutOfTime
-            solutions, doubt, is_open = forecaster.search(devices)
+            solutions, doubt, is_open, error = forecaster.search(devices)
             if is_open:
                 fallback = forecaster.representatives(devices.slice_infos) if self._exact else None
             else:
-                fallback = None if solutions else forecaster.obstacle(devices)
+                fallback = None if solutions or error else forecaster.obstacle(devices)
         except OutOfTime:
             return self._share(NodeForecast(served, specs, (), forecast.SEARCH_LIMIT, open=True))
-        node_forecast = self._share(NodeForecast(served, specs, solutions, doubt, is_open, fallback))
+        node_forecast = self._share(NodeForecast(served, specs, solutions, doubt, is_open, fallback, error))
         if generation := node_info.generation:
             self._by_generation.pop(self._generations.get(node_info.node.name, 0), None)
             self._by_generation[generation], self._generations[node_info.node.name] = node_forecast, generation
@@ -109,7 +110,7 @@ class ForecastCache:
             tuple(map(_cost_of, solution)) for solution in (*node_forecast.solutions, node_forecast.fallback or ())
         ]
         return self._by_cost.setdefault(
-            (node_forecast.served, node_forecast.doubt, node_forecast.open, *costs), node_forecast
+            (node_forecast.served, node_forecast.doubt, node_forecast.open, node_forecast.error, *costs), node_forecast
         )
 
 

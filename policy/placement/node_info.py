@@ -48,6 +48,8 @@ class PodInfo:
     devices: DeviceCounts = ()
     results: tuple[DeviceResult, ...] = ()
     """Only where the cache cannot show them: not yet seen, or not yet allocated."""
+    admitted: Amounts | None = None
+    """Its total without a Deferred resize, which the kubelet grants only once there is room."""
 
     @property
     def hidden(self) -> Amounts:
@@ -126,7 +128,9 @@ class NodeInfo:
         return sorted(
             name
             for name, amount in self.used.items()
-            if amount > allocatable.get(name, 0) and (allocatable.get(name) or quantity.is_compute(name))
+            if amount > allocatable.get(name, 0)
+            and (allocatable.get(name) or quantity.is_compute(name))
+            and sum((h.admitted or h.total).get(name, 0) for h in self.holders.values()) > allocatable.get(name, 0)
         )
 
     def copy(self, plus: Iterable[PodInfo] = (), minus: Iterable[str] = (), daemon: bool = False) -> "NodeInfo":
@@ -147,7 +151,10 @@ class NodeInfo:
         """As it will be once these pods have gone, and the held ones have their devices."""
         node_info = self.copy(minus=[pod_info.pod.uid for pod_info in leaving])
         staying = node_info.holders.values()
-        released = {key for pod_info in leaving for key in pod_info.pod.claim_keys()}
+        # A claim that a PodGroup reserves stays allocated until the group itself is deleted.
+        released = {
+            key for pod_info in leaving if not pod_info.pod.attributes.group for key in pod_info.pod.claim_keys()
+        }
         if released:
             released.difference_update(key for pod_info in staying for key in pod_info.pod.claim_keys())
         promised = tuple(result for pod_info in staying if pod_info.state == "held" for result in pod_info.results)

@@ -28,6 +28,11 @@ class Plan(NamedTuple):
     """Pods that are on their way out already."""
     cost: PodCost
 
+    @property
+    def splits_group(self) -> bool:
+        """It evicts a member of a PodGroup, whose other pods may be useless without it. That is the last resort."""
+        return any(victim.attributes.group for victim in self.victims)
+
     def rank(self) -> tuple[int, int, int]:
         """The scheduler's order: the lowest top priority, then the lowest sum, then the fewest."""
         priorities = [victim.attributes.priority + _PRIORITY_OFFSET for victim in self.victims]
@@ -63,7 +68,10 @@ class Planner:
                 return None
             options = self.evaluator.estimates([after], expired)[0]
             needs = quantity.largest((needs, *(dict(o.cost.needs) for o in options if o.reason is None)))
-            victims = self._choose(candidates, {n: a - base.free.get(n, 0) for n, a in needs.items()})
+            shortfall = {n: a - base.free.get(n, 0) for n, a in needs.items()}
+            victims = self._choose([h for h in candidates if not h.pod.attributes.group], shortfall)
+            if victims is None and any(h.pod.attributes.group for h in candidates):
+                victims = self._choose(candidates, shortfall)
             if victims is None:
                 return None
             after = base.after_removing(victims)

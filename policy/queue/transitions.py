@@ -202,7 +202,7 @@ def _victims_found(event: events.VictimsFound, queued: QueuedPod, now: float) ->
             return phases.evicting(queued, node, preemption._replace(remaining=victims, checked=False))
         return phases.unschedulable(queued)
     if not queued.is_confirmed(node, now):
-        return phases.nominated(queued, node, NodeBackoff(event.free, event.generation), now, hold=False)
+        return phases.nominated(queued, node, NodeBackoff(event.free, event.generation), now, hold=not victims)
     if victims:
         return phases.evicting(queued, node, Preemption(victims, remaining=victims))
     return phases.awaiting_victims(queued, node, Preemption(), now)

@@ -8,6 +8,7 @@ import pytest
 
 from extender.kube import api as calls
 from extender.sandbox import objects
+from extender.sandbox.client import until
 from policy.model import kinds
 from tests.support.builders import COSTLY_SELECTORS
 from tests.support.cluster import CPU, GPU, LABEL
@@ -131,6 +132,11 @@ async def test_the_selector_process_ends_with_us_and_is_replaced_if_it_dies(clus
     await cluster.place("first", claimed=3)
     await cluster.add("second", claimed=1, cpu=2)
     await cluster.rejected("second", "Insufficient cpu")
+
+    async def replaced():
+        return len(extender.children(recursive=True)) == 2
+
+    await until(replaced, "the selector process to start")
     helpers = extender.children(recursive=True)
     cluster.extender.process.kill()
     _, alive = await asyncio.to_thread(psutil.wait_procs, helpers, 20)

@@ -17,6 +17,8 @@ KINDS = ("pods", "minions", "resourceclaims", "resourceslices", "resourcequotas"
 PLAN = "dra-extender/PreemptionPlanned"
 NOTICE_SECONDS = 10
 """How long a fact may take to reach the extender, across a restart too."""
+LONGEST_GRACE = 3
+"""A higher priority that takes a victim's room is nominated only once the victim has gone."""
 
 
 @dataclass
@@ -179,7 +181,7 @@ class Oracle:
 
     def _lost_its_room(self, preemptor, eviction, until):
         def between(times):
-            return any(eviction.at - NOTICE_SECONDS <= at <= until + 1 for at in times)
+            return any(eviction.at - NOTICE_SECONDS <= at <= until + LONGEST_GRACE + 1 for at in times)
 
         outranked = [at for at, priority in self._arrivals[eviction.node] if priority > priority_of(preemptor)]
         quota = self._quota_pressure if preemptor["metadata"]["namespace"] == "team" else []

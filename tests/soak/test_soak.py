@@ -3,7 +3,7 @@
 import asyncio
 import os
 import random
-import re
+import shutil
 import time
 
 import pytest
@@ -20,7 +20,7 @@ READABLE_HISTORY = ["--storage-media-type=application/json", "--etcd-compaction-
 
 
 @pytest.mark.timeout(SECONDS + 600)
-async def test_the_guarantees_hold_and_the_cluster_comes_to_rest():
+async def test_the_guarantees_hold_and_the_cluster_comes_to_rest(tmp_path):
     chance, oracle = random.Random(SEED), Oracle(workload.CPUS)
     with new_sandbox("health", READABLE_HISTORY) as sandbox:
         async with connected(sandbox, new=True, wipe=False) as cluster, asyncio.TaskGroup() as tasks:
@@ -37,11 +37,9 @@ async def test_the_guarantees_hold_and_the_cluster_comes_to_rest():
             await until(at_rest, "the writes to stop", 240)
             for task in endless:
                 task.cancel()
-            log = cluster.extender.process.log.read_text().splitlines()
+            log = shutil.copy(cluster.extender.process.log, tmp_path)
     oracle.check_evictions()
     oracle.check_at_rest()
     print(f"seed {SEED}: {dict(oracle.counts)}, through {dict(load.mishaps)}")
-    named = set(re.findall(r"(?:low|mid|high)-[0-9]+", " ".join(oracle.faults)))
-    story = [line for line in log if '"starting"' in line or any(f'/{name}"' in line for name in named)]
-    assert not oracle.faults, "\n".join([*oracle.faults, *story])
+    assert not oracle.faults, "\n".join([*oracle.faults, f"The extender's log is {log}."])
     assert min(oracle.counts[what] for what in ("binds", "evictions", "quarantines")) > 0

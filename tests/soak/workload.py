@@ -9,7 +9,7 @@ from itertools import count
 
 from extender.kube.errors import ApiError
 from extender.sandbox import objects
-from tests.soak.oracle import name_of, node_of
+from tests.soak.oracle import LONGEST_GRACE, name_of, node_of
 from tests.support.cluster import CPU, budget, quota
 
 NODES, CPUS, DEVICES = [f"n{n}" for n in range(12)], 8, 12
@@ -40,7 +40,7 @@ class Workload:
             for pod in self.oracle.pods:
                 with suppress(ApiError):
                     if "deletionTimestamp" in pod["metadata"]:
-                        grace = self.chance.choice([0, 0.5, 3])
+                        grace = self.chance.choice([0, 0.5, LONGEST_GRACE])
                         if self._stops.setdefault(name_of(pod), time.monotonic() + grace) <= time.monotonic():
                             await self.cluster.delete(pod)
                     elif node_of(pod) and pod["status"]["phase"] == "Pending":

@@ -109,7 +109,7 @@ class AllocationCase:
             decoys = [objects.device(f"x{s}-{n}", capacity={"size": {"value": "99"}}) for n in range(_DECOYS)]
             spec["devices"] = decoys + spec["devices"] if self.wary else spec["devices"] + decoys
         if "counters" in self.features:  # From 1.35 they are in a slice of their own.
-            specs = [spec | counters for spec in specs] if self.minor == 34 else [*specs, {"devices": [], **counters}]
+            specs = [spec | counters for spec in specs] if self.minor == 34 else [*specs, {"devices": None, **counters}]
         pool = {"name": self.node, "generation": 2, "resourceSliceCount": len(specs)}
         specs = [spec | {"pool": pool} for spec in specs]
         if "generations" in self.features:

@@ -25,6 +25,11 @@ HOME = "dra-extender"
 LEAST_PRIVILEGED = "extender-only"
 """A service account with the extender's roles, and none of the scheduler's."""
 
+TAINT_RULES = "v1alpha3" if MINOR < 36 else "v1beta2" if MINOR == 36 else "v1"
+"""The version of DeviceTaintRule that the scheduler reads."""
+ADDED_GATES = os.environ.get("SANDBOX_GATES", "").split()
+"""Gates to turn on in every profile."""
+
 _BETA = ["DRAConsumableCapacity", "DRADeviceTaints", "DRAPartitionableDevices", "DRAExtendedResource"]
 _BETA += ["ResourceHealthStatus", *(["DRADeviceTaintRules"] if MINOR > 34 else [])]
 
@@ -34,7 +39,7 @@ def new_sandbox(profile, flags=()):
     gates, apis = {
         "default": ([], ""),
         "health": (["ResourceHealthStatus"], ""),
-        "beta": (_BETA, "resource.k8s.io/v1alpha3=true" if MINOR < 37 else ""),
+        "beta": (_BETA, f"resource.k8s.io/{TAINT_RULES}=true" if MINOR < 37 else ""),
         "workloads": ([], ""),
         "gangs": (
             ["GenericWorkload", "GangScheduling", "DRAWorkloadResourceClaims"],
@@ -45,7 +50,7 @@ def new_sandbox(profile, flags=()):
     }[profile]
     flags = [*flags, f"--runtime-config={apis}"] if apis else flags
     controllers = ("deployment", "replicaset") if profile == "workloads" else ()
-    return Sandbox(VERSION, ",".join(f"{gate}=true" for gate in gates), flags, controllers)
+    return Sandbox(VERSION, ",".join(f"{gate}=true" for gate in {*gates, *ADDED_GATES}), flags, controllers)
 
 
 class SandboxCluster(ClusterClient):
