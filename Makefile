@@ -34,7 +34,7 @@ bench: $(READY)
 	$(BIN)/python -m loadtest.bench $(ARGS)
 
 manifests: $(READY)
-	$(BIN)/python -m tests.support.chart > manifests/install.yaml
+	$(BIN)/python -m tests.support.chart
 
 image:
 	docker build --tag $(IMAGE) .

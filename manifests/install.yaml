@@ -61,7 +61,7 @@ data:
       resourceName: dra-extender
     podMaxBackoffSeconds: 5
     profiles:
-      - schedulerName: "dra-extender"
+      - schedulerName: dra-extender
     extenders:
       - urlPrefix: http://127.0.0.1:8888
         filterVerb: filter
@@ -196,14 +196,11 @@ spec:
         app.kubernetes.io/name: dra-extender
       annotations:
         # The scheduler reads its configuration only at start. The extender reloads its policy.
-        checksum/scheduler: 9c164678e15904c4dbd4cc6880ea0ec2657712a8a2b5c209bb4cab313c5c2fd7
+        checksum/scheduler: ffa5cec6a8f7ee564c10923c4ec86b3dbd456c0765c52cdcd7fd77e468e3ef80
         prometheus.io/port: "8889"
         prometheus.io/scrape: "true"
     spec:
       schedulerName: default-scheduler  # Never our own, or nothing could start us.
-      serviceAccountName: dra-extender
-      priorityClassName: dra-extender
-      terminationGracePeriodSeconds: 60
       imagePullSecrets: []
       nodeSelector: {}
       tolerations: []
@@ -212,6 +209,9 @@ spec:
         runAsUser: 65532
         runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
+      serviceAccountName: dra-extender
+      priorityClassName: "dra-extender"
+      terminationGracePeriodSeconds: 60
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:

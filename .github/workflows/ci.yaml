@@ -29,11 +29,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        kubernetes: ["1.34.0", "1.35.0", "1.36.1", "1.37.0"]
+        kubernetes: ["1.34.11", "1.35.8", "1.36.4", "1.37.0"]  # Built for the kind below.
         gate: ["false", "true"]
         exclude:  # DRANodeAllocatableResources exists from 1.36.
-          - {kubernetes: "1.34.0", gate: "true"}
-          - {kubernetes: "1.35.0", gate: "true"}
+          - {kubernetes: "1.34.11", gate: "true"}
+          - {kubernetes: "1.35.8", gate: "true"}
     env:
       KIND_KUBERNETES: ${{ matrix.kubernetes }}
       KIND_GATE: ${{ matrix.gate }}
@@ -42,4 +42,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: helm/kind-action@v1
+        with:
+          version: v0.33.0
+          install_only: true
       - run: make test-kind

@@ -37,7 +37,7 @@ class HealthTracker:
 
     def pool_changed(self, pool: Pool) -> None:
         faulty = pool.faulty()
-        if faulty or pool.id in self.quarantines or (pool.uses and pool.is_tainted()):
+        if faulty or pool.id in self.quarantines or (pool.uses and pool.tainted()):
             self.dirty_pools.add(pool.id)
         for device in {DeviceId(pool.id, name) for name in faulty} | {d for d in self.due if d.pool == pool.id}:
             device_info = self._inventory.find(device)

@@ -74,6 +74,11 @@ class Inventory:
             }
         )
 
+    def health_sources(self) -> list[str]:
+        device_sets = {slice_info.device_set for pool in self.pools.values() for slice_info in pool.slice_infos}
+        known = [*(s.items for s in device_sets), *(pool.overlay.values() for pool in self.pools.values())]
+        return sorted({f.source for infos in known for info in infos for f in info.findings} - {health.MAINTENANCE})
+
     def slices_for(self, node: Node) -> tuple[SliceInfo, ...]:
         ids = self._by_node.get(node.name, set()) | self._by_node.get(ANYWHERE, set())
         return pools.in_allocator_order((self.pools[pool] for pool in ids), node)

@@ -88,6 +88,14 @@ class Quotas:
     def limit(self, namespace: str) -> bool:
         return namespace in self._usages
 
+    def usage(self, namespace: str) -> list[QuotaLine]:
+        """Every line of the namespace's quotas."""
+        return [
+            line
+            for _, usage in sorted(self._usages.get(namespace, {}).items())
+            for line in quota.quota_lines(usage.quota, usage.used, usage.devices, usage.paid, self._device_names)
+        ]
+
     def quota_lines(self, pod: Pod, promised: Iterable[PodInfo] = ()) -> list[QuotaLine]:
         """What is left for this pod, leaving out its own usage and counting what is promised to others."""
         if pod.namespace not in self._usages:

@@ -6,11 +6,12 @@ import click
 
 from extender.cache.cluster import Cluster
 from extender.cli import options, output
-from extender.cli.snapshot import Source
+from extender.cli.snapshot import Source, Wanted
 from policy.devices import health
 from policy.model import claims, kinds, quantity, quarantines, resource_mappings
 from policy.model.claims import Claim, DeviceResult
-from policy.model.fields import Json
+from policy.model.fields import Json, Malformed
+from policy.model.matching import Selector
 from policy.model.slices import DeviceId
 
 _NO_HEALTH_SOURCE = (
@@ -20,37 +21,61 @@ _NO_HEALTH_SOURCE = (
 
 
 @click.command("devices")
+@click.argument("names", metavar="[DEVICE]...", nargs=-1)
 @options.source
+@options.scope
+@options.selector("Only devices of nodes with these labels.")
 @click.option("--node", metavar="NAME", help="Only devices that this node reaches or uses.")
 @click.option("--driver", metavar="NAME", help="Only this driver's.")
 @click.option("--health", "state", type=click.Choice([health.HEALTHY, health.UNKNOWN, health.UNHEALTHY], False))
 @options.output
-def command(node: str | None, driver: str | None, state: str | None, form: str, **source: Any) -> None:
-    """Show each device with its holders, worth and health."""
-    cluster = Source(**source).load([kinds.TAINT_RULE]).cluster
-    everything = describe_all(cluster)
-    node_info = cluster.ledger.node_infos.get(node or "")
-    reached = (
-        {(s.pool.id, name) for s in node_info.node_devices.slice_infos for name in s.device_set.by_name}
-        if node_info
-        else set()
-    )
+def command(
+    node: str | None,
+    driver: str | None,
+    state: str | None,
+    form: str,
+    names: tuple[str, ...] = (),
+    selector: Selector = (),
+    **source: Any,
+) -> None:
+    """Show each device with its holders, worth and health. Name one as DRIVER/POOL/DEVICE, or by its UUID."""
+    origin = Source(**source)
+    reading = origin.read(Wanted([kinds.TAINT_RULE]))
+    cluster, everything = reading.cluster, describe_all(reading.cluster)
+    nodes = set(options.chosen_nodes(cluster, (), selector)) & ({node} if node else cluster.ledger.node_infos.keys())
+    reached = {
+        (s.pool.id, name)
+        for chosen in (nodes if node or selector else ())
+        for s in cluster.ledger.node_infos[chosen].node_devices.slice_infos
+        for name in s.device_set.by_name
+    }
+    named = {find_device(everything, name) for name in names}
     report = {
         "devices": [
             described
             for device, described in everything.items()
-            if (node in (None, described["node"]) or device in reached)
+            if (device in reached or (described["node"] in nodes if selector else node in (None, described["node"])))
             and driver in (None, described["driver"])
             and state in (None, described["health"])
+            and (not named or device in named)
+            and (not origin.scope or any(h["claim"].startswith(f"{origin.scope}/") for h in described["holders"]))
         ],
         "unmappedDrivers": cluster.inventory.unmapped_drivers(),
-        "healthSources": sorted({f.source for device in everything for f in cluster.inventory.find(device).findings}),
+        "healthSources": cluster.inventory.health_sources(),
         "ambiguousReports": sorted(line for lines in cluster.health.ambiguous.values() for line in lines),
+        "policy": reading.policy,
     }
-    if form == "json":
-        output.print_json(report)
-    else:
-        _print(report)
+    output.print_report(report, form, _print)
+
+
+def find_device(described: dict[DeviceId, Json], name: str) -> DeviceId:
+    """By `DRIVER/POOL/DEVICE`, or by UUID."""
+    found = [d for d, facts in described.items() if name == str(d) or name.lower() == (facts["uuid"] or "/").lower()]
+    if len(found) > 1:
+        raise Malformed(f"which device: {' or '.join(map(str, found))}?")
+    if not found:
+        raise Malformed(f"there is no device {name}: give DRIVER/POOL/DEVICE or a UUID, as `devices` shows them")
+    return found[0]
 
 
 def describe_all(cluster: Cluster) -> dict[DeviceId, Json]:
@@ -88,6 +113,8 @@ def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, Device
             "method": "Placeholder" if found.namespace else "TaintRule",
             "name": found.name,
             "since": found.since,
+            "maintenance": found.record.source == health.MAINTENANCE,
+            "reason": found.record.message,
             "expires": found.record.expires and quarantines.timestamp(found.record.expires),
         },
         "holders": holders,
@@ -110,8 +137,9 @@ def _holders(cluster: Cluster, claim: Claim, result: DeviceResult) -> list[Json]
     ]
 
 
-def _print(report: Json) -> None:
-    output.print_table(("NODE", "DEVICE", "HELD BY", "WORTH", "HEALTH", "IDENTITY"), map(_row, report["devices"]))
+def _print(report: Json, wide: bool) -> None:
+    headers = ("NODE", "DEVICE", "HELD BY", "WORTH", "HEALTH", "IDENTITY", *(["CLAIMS"] if wide else []))
+    output.print_table(headers, (_row(device)[: len(headers)] for device in report["devices"]))
     notes = [f"Ambiguous, so no device is condemned: {line}" for line in report["ambiguousReports"]]
     if report["unmappedDrivers"]:
         notes.append(
@@ -120,12 +148,14 @@ def _print(report: Json) -> None:
     if not report["healthSources"]:
         notes.append(_NO_HEALTH_SOURCE)
     for line in ["", *notes] if notes else ():
-        output.say(line)
+        output.note(line)
 
 
 def _row(device: Json) -> tuple[str | list[str], ...]:
     state = [device["health"], *filter(None, [device["message"]])]
-    if quarantine := device["quarantine"]:
+    if (quarantine := device["quarantine"]) and quarantine["maintenance"]:
+        state.append(f"in maintenance until {quarantine['expires'] or 'it is released'}: {quarantine['reason']}")
+    elif quarantine:
         state.append(f"in quarantine until {quarantine['expires'] or 'the report goes'}")
     values = ["no mapping"] if device["worth"] is None else output.pairs(device["worth"]) or ["nothing"]
     return (
@@ -135,4 +165,5 @@ def _row(device: Json) -> tuple[str | list[str], ...]:
         values + (["(mirrored)"] if device["accounting"] == "mirrored" else []),
         state,
         [device[fact] for fact in claims.IDENTITY_ATTRIBUTES if device[fact]],
+        [" ".join((holder["claim"], *output.pairs(holder["consumed"]))) for holder in device["holders"]],
     )

@@ -1,7 +1,7 @@
 """Reads the policy file and manifests."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,11 +9,11 @@ import click
 
 from policy.config import settings
 from policy.config.settings import Policy
-from policy.model import documents, fields, kinds
+from policy.model import documents, fields, kinds, pending, pods, versions, workloads
 from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
+from policy.model.pods import Pod
 
-_BUILT_IN_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
 _KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 
 
@@ -28,28 +28,49 @@ class Parsed(NamedTuple):
 def read_policy(path: str | None) -> Policy:
     if path is None:
         return settings.parse_policy()
-    with _blaming(f"policy file {path}"):
+    with blaming(f"policy file {path}"):
         return settings.parse_policy(_read(path, settings.MAX_BYTES))
 
 
 def read_objects(paths: Iterable[str]) -> list[Parsed]:
     """In the order given, so that a later object replaces an earlier one. Other kinds are passed over."""
-    found: list[tuple[str, Json]] = []
+    manifests = read_manifests(paths)
+    return parse_objects(manifests, [raw for _, raw in manifests])
+
+
+def read_manifests(paths: Iterable[str]) -> list[tuple[str, Json]]:
+    """Each object of a kind that we read, in the version that we parse, with the file that it came from."""
+    found = []
     for path in paths:
-        with _blaming(path):
-            found += [(path, raw) for raw in _flatten(documents.load(_read(path, documents.MAX_BYTES)))]
-    priorities = {name: {"value": value} for name, value in _BUILT_IN_PRIORITIES.items()}
-    for _, raw in found:
-        if raw["kind"] == "PriorityClass":
-            priorities[_name(raw)] = raw
-            priorities |= {"": raw} if fields.flag(raw, "globalDefault") else {}
-    parsed = []
-    for path, raw in found:
+        with blaming(path):
+            for raw in _flatten(documents.load(_read(path, documents.MAX_BYTES))):
+                with blaming(f"{raw['kind']} {_name(raw)}"):
+                    found += [(path, converted)] if (converted := versions.convert(raw)) else []
+    return found
+
+
+def parse_objects(manifests: list[tuple[str, Json]], classes: list[Json], namespace: str | None = None) -> list[Parsed]:
+    """`namespace` is for the objects that name none."""
+    indexed, parsed = workloads.index_classes(classes), []
+    for path, raw in manifests:
         if kind := kinds.BY_NAME.get(raw["kind"]):
-            with _blaming(f"{path}: {kind.name} {_name(raw)}"):
-                value = kind.parse(_admit(raw, priorities) if kind is kinds.POD else raw)
+            with blaming(f"{path}: {kind.name} {_name(raw)}"):
+                if namespace:
+                    raw = raw | {"metadata": {"namespace": namespace} | fields.section(raw, "metadata")}
+                value = parser_of(kind)(workloads.admit(raw, indexed) if kind is kinds.POD else raw)
                 parsed.append(Parsed(kind, kind.key(fields.section(raw, "metadata")), value))
     return parsed
+
+
+def parser_of(kind: Kind) -> Callable[[Json], Any]:
+    return _parse_pod if kind is kinds.POD else kind.parse
+
+
+def _parse_pod(raw: Json) -> Pod:
+    """A bound pod keeps its constraints too, as a command may ask where else it could go."""
+    pod = pods.parse_pod(raw)
+    pod.pending = pod.pending or pending.parse_pending(fields.section(raw, "spec"), {})
+    return pod
 
 
 def _read(path: str, limit: int) -> bytes:
@@ -63,34 +84,28 @@ def _read(path: str, limit: int) -> bytes:
     return content
 
 
-def _flatten(items: list[Any], kind: str = "") -> Iterator[Json]:
-    """The API server's own lists leave the kind off their items."""
+def _flatten(items: list[Any], kind: str = "", version: str = "", depth: int = 0) -> Iterator[Json]:
+    """The API server's own lists leave the kind and the version off their items."""
+    if depth > documents.MAX_DEPTH:
+        raise Malformed(f"nested more than {documents.MAX_DEPTH} levels deep")
     for item in items:
         if isinstance(item, list):
-            yield from _flatten(item)
+            yield from _flatten(item, depth=depth + 1)
         elif not isinstance(item, dict):
             raise fields.unexpected("document", "a Kubernetes object", item)
         elif (own := fields.text(item, "kind") or kind or fields.required(item, "kind")).endswith("List"):
-            yield from _flatten(fields.sequence(item, "items"), own.removesuffix("List"))
+            inherited = "" if own == "List" else fields.text(item, "apiVersion")
+            yield from _flatten(fields.sequence(item, "items"), own.removesuffix("List"), inherited, depth + 1)
         elif _misspelled(own):
             raise Malformed(f"kind: {own} is not spelled as Kubernetes spells it, in CamelCase")
         else:
-            yield item | {"kind": own}
+            yield {"apiVersion": version} | item | {"kind": own}
 
 
 def _misspelled(kind: str) -> bool:
     """Kinds that we do not read are skipped, so a slip of the hand must not pass for one."""
-    miscased = kind not in kinds.BY_NAME and kind.lower() in map(str.lower, kinds.BY_NAME)
+    miscased = kind not in versions.KNOWN and kind.lower() in map(str.lower, versions.KNOWN)
     return miscased or not _KIND.fullmatch(kind)
-
-
-def _admit(pod: Json, priorities: dict[str, Any]) -> Json:
-    """What the Priority admission plugin would fill in."""
-    spec = fields.section(pod, "spec")
-    if not spec.get("containers"):
-        raise Malformed("spec.containers: is required")
-    found = priorities.get(fields.text(spec, "priorityClassName"), {})
-    return pod | {"spec": {"priority": found.get("value"), "preemptionPolicy": found.get("preemptionPolicy")} | spec}
 
 
 def _name(raw: Json) -> str:
@@ -99,7 +114,7 @@ def _name(raw: Json) -> str:
 
 
 @contextmanager
-def _blaming(subject: str) -> Iterator[None]:
+def blaming(subject: str) -> Iterator[None]:
     try:
         yield
     except Malformed as error:

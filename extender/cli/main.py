@@ -10,7 +10,19 @@ from extender.kube.errors import ApiError
 from policy.model.fields import Malformed
 
 STARTED = time.monotonic()
-_COMMANDS = ("serve", "webhook", "explain", "nodes", "devices", "release", "scheduler-config", "demo")
+_COMMANDS: tuple[str, ...] = (
+    "serve",
+    "webhook",
+    "explain",
+    "nodes",
+    "devices",
+    "usage",
+    "drain-check",
+    "doctor",
+    "quarantine",
+    "release",
+)
+_COMMANDS += ("scheduler-config", "demo")
 
 
 class _Commands(click.Group):

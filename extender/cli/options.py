@@ -1,11 +1,16 @@
 """Options that several commands take."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import click
+
+from extender.cache.cluster import Cluster
+from policy.model import label_selectors, matching
+from policy.model.fields import Malformed
+from policy.model.matching import Selector
 
 F = TypeVar("F", bound=Callable[..., Any])
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -40,23 +45,63 @@ log_level = click.option("--log-level", type=click.Choice(["debug", "info", "war
 kubeconfig = click.option(
     "--kubeconfig", metavar="FILE", help="Default: $KUBECONFIG, the pod's service account, or ~/.kube/config."
 )
-policy = click.option("--policy", "policy_file", metavar="FILE", help="The policy file. Default: the presets alone.")
+policy = click.option(
+    "--policy",
+    "policy_file",
+    metavar="FILE",
+    help="The policy file. Default: the presets or, for a command that asks a cluster, the installed one.",
+)
 home = click.option(
     "--namespace",
     metavar="NS",
-    help="Where the extender keeps its placeholder claims. Default: dra-extender, and the context's namespace.",
+    help="The extender's own, which holds its policy and placeholder claims. Default: where it is installed.",
 )
-output = click.option("-o", "--output", "form", type=click.Choice(["table", "json"]), default="table")
+context = click.option("--context", metavar="NAME", help="The kubeconfig's context. Default: its current one.")
+scope = click.option("-n", "scope", metavar="NS", help="The namespace of the pods.")
 _files = click.option(
     "-f",
     "--filename",
     "files",
     metavar="FILE",
     multiple=True,
-    help="YAML or JSON to read instead of a cluster or, with --kubeconfig, on top of it. - is standard input.",
+    help="YAML or JSON to read instead of a cluster, or on top of one that you name. - is standard input.",
 )
 
 
 def source(command: F) -> F:
     """The options of `snapshot.Source`."""
-    return _files(kubeconfig(policy(home(command))))
+    return _files(kubeconfig(context(policy(home(command)))))
+
+
+def output(command: F) -> F:
+    """Gives the command `form`. The table's own options go straight to `print_table`."""
+    formats = click.Choice(["table", "wide", "json", "yaml"])
+    form = click.option("-o", "--output", "form", type=formats, default="table")
+    headers = click.option("--no-headers", is_flag=True, expose_value=False, callback=_keep, help="Print only rows.")
+    order = click.option(
+        "--sort-by", metavar="[-]COLUMN", expose_value=False, callback=_keep, help="Sort the rows. - reverses."
+    )
+    return form(headers(order(command)))
+
+
+def selector(meaning: str) -> Callable[[F], F]:
+    return click.option(
+        "-l",
+        "--selector",
+        default="",
+        metavar="LABELS",
+        callback=lambda _, __, v: label_selectors.parse(v),
+        help=meaning,
+    )
+
+
+def chosen_nodes(cluster: Cluster, names: Collection[str], labels: Selector) -> list[str]:
+    """With no names, all that have the labels."""
+    node_infos = cluster.ledger.node_infos
+    if unknown := [name for name in names if name not in node_infos]:
+        raise Malformed(f"there is no node {unknown[0]}")
+    return [name for name in sorted(set(names or node_infos)) if matching.selects(labels, node_infos[name].node.labels)]
+
+
+def _keep(context: click.Context, option: click.Parameter, value: object) -> None:
+    context.meta[str(option.name)] = value

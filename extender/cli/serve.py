@@ -30,6 +30,7 @@ def _is_loopback(host: str | None) -> bool:
 
 @click.command("serve")
 @options.kubeconfig
+@options.context
 @options.policy
 @click.option(
     "--listen", default="127.0.0.1:8888", show_default=True, callback=options.address, help="Verbs and probes."
@@ -67,6 +68,7 @@ def command(
     identity: str | None,
     insecure_listen: bool,
     log_level: str,
+    context: str | None = None,
     **tls: Path | None,
 ) -> None:
     """Answer a kube-scheduler's filter, prioritize, bind and preempt calls."""
@@ -85,6 +87,6 @@ def command(
     logs.configure(log_level)
     who = identity or socket.gethostname()
     settings = Settings(
-        kubeconfig, policy_file, listen, metrics_listen, namespace, observe, follow_lease, who, certificates
+        kubeconfig, policy_file, listen, metrics_listen, namespace, observe, follow_lease, who, certificates, context
     )
     uvloop.run(service.run(settings, policy, started))

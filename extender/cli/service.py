@@ -52,13 +52,14 @@ class Settings(NamedTuple):
     lease: tuple[str, str] | None
     identity: str
     certificates: RotatingContext | None
+    context: str | None = None
 
 
 async def run(settings: Settings, policy: Policy, started: float) -> None:
     """Until SIGTERM or SIGINT, and then until the binds in flight have finished."""
     selector_worker.shared().start()
     running.freeze_survivors_of_slow_collections()
-    async with calls.connect(settings.kubeconfig) as api, AsyncExitStack() as stack:
+    async with calls.connect(settings.kubeconfig, settings.context) as api, AsyncExitStack() as stack:
         service = Service(api, settings, policy)
         tls = settings.certificates.listening if settings.certificates else None
         await running.listen(

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from extender.cache.cluster import Cluster
 from extender.cli import files as reading
 from extender.cli.files import Parsed
-from policy.config.settings import Policy
 from policy.model import kinds
+from policy.model.fields import Json
 from policy.model.kinds import Kind
 
 HOME = "dra-extender"
 LEDGER_KINDS = (kinds.NODE, kinds.CLASS, kinds.SLICE, kinds.CLAIM, kinds.POD)
+PRESETS = "the presets alone"
 
 
 class Snapshot(NamedTuple):
@@ -23,6 +24,38 @@ class Snapshot(NamedTuple):
     taint_rules: Kind | None = None
 
 
+class Reading(NamedTuple):
+    """A snapshot, and where it came from."""
+
+    snapshot: Snapshot
+    policy: str
+    """Which policy it was judged by, in words."""
+    home: str = HOME
+    live: bool = False
+    forbidden: tuple[str, ...] = ()
+    """The kinds that we may not list across the cluster. Those in a namespace come from one namespace."""
+    objects: Sequence[Json] = ()
+    """The workloads, PriorityClasses and RuntimeClasses that were read, unparsed."""
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.snapshot.cluster
+
+
+class Wanted(NamedTuple):
+    """What a command needs from a cluster beyond the ledger's kinds."""
+
+    extra: Collection[Kind] = ()
+    subject: str | None = None
+    """The pod or workload that is asked about."""
+    partial: bool = False
+    """It can answer a user who may read only one namespace."""
+    counts_quota: bool = False
+    """Quotas are counted even if the policy does not enforce them."""
+    any_policy: bool = False
+    """A bad installed policy gives way to the presets."""
+
+
 class Source(NamedTuple):
     """Where a command gets its objects and its policy."""
 
@@ -30,39 +63,37 @@ class Source(NamedTuple):
     kubeconfig: str | None = None
     policy_file: str | None = None
     namespace: str | None = None
+    """The extender's own."""
+    context: str | None = None
+    scope: str | None = None
+    """The namespace of the pods that are asked about."""
 
     def load(self, extra: Collection[Kind] = ()) -> Snapshot:
         """A live cluster is asked for the ledger's kinds and the `extra` ones, and nothing is written."""
+        return self.read(Wanted(extra)).snapshot
+
+    def read(self, wanted: Wanted) -> Reading:
         policy = reading.read_policy(self.policy_file)
-        objects = reading.read_objects(self.files)
-        if self.files and not self.kubeconfig:
-            snapshot = Snapshot(Cluster(policy, [self.namespace or HOME]))
+        manifests = reading.read_manifests(self.files)
+        named = f"the file {self.policy_file}" if self.policy_file else PRESETS
+        if self.files and not (self.kubeconfig or self.context):
+            policy = policy._replace(enforces_quota=policy.enforces_quota or wanted.counts_quota)
+            found = Reading(Snapshot(Cluster(policy, [self.namespace or HOME])), named)
         else:
-            snapshot = asyncio.run(self._read_cluster(policy, extra))
-        _apply(snapshot.cluster, objects)
-        return snapshot
+            # The Kubernetes client takes longer to import than most offline commands take to run.
+            from extender.cli import live
 
-    async def _read_cluster(self, policy: Policy, extra: Collection[Kind]) -> Snapshot:
-        # The Kubernetes client takes longer to import than most offline commands take to run.
-        from extender.kube import api as calls
-        from extender.kube import discovery, listing
-        from extender.telemetry import logs
-
-        logs.configure("warning")
-        async with calls.connect(self.kubeconfig) as api:
-            server = await discovery.discover(api)
-            cluster = Cluster(policy, [self.namespace] if self.namespace else [HOME, api.namespace], server.minor)
-            for kind in kinds.BY_NAME.values():
-                wanted = kind in (*LEDGER_KINDS, *extra) and (kind is not kinds.QUOTA or policy.enforces_quota)
-                if wanted and (where := server.path(kind)):
-                    await listing.replace(api, kind, where, cluster.stores[kind.name])
-            return Snapshot(cluster, api.namespace, server.taint_rules)
+            found = asyncio.run(live.read(self, wanted, policy, named))
+        unparsed = [*found.objects, *(raw for _, raw in manifests if raw["kind"] not in kinds.BY_NAME)]
+        _apply(found.cluster, reading.parse_objects(manifests, unparsed, self.scope))
+        return found._replace(objects=unparsed)
 
 
 def _apply(cluster: Cluster, objects: list[Parsed]) -> None:
     """Pods are keyed by UID, but here one replaces its namesake."""
     uids = {str(pod): uid for uid, pod in cluster.pods.items.items()} if objects else {}
-    for kind, key, value in objects:
+    order = list(kinds.BY_NAME.values())
+    for kind, key, value in sorted(objects, key=lambda parsed: order.index(parsed.kind)):
         if kind is kinds.POD:
             cluster.pods.drop(uids.get(str(value), ""))
             if key in cluster.pods.items:  # A copy of another pod's manifest, with its UID left in.

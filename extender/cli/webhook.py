@@ -48,10 +48,12 @@ class Settings(NamedTuple):
     certificates: RotatingContext | None
     tls_secret: str | None
     configuration: str | None
+    context: str | None = None
 
 
 @click.command("webhook")
 @options.kubeconfig
+@options.context
 @options.policy
 @click.option("--listen", default=":9443", show_default=True, callback=options.address, help="/mutate and probes.")
 @options.metrics_listen
@@ -94,7 +96,7 @@ def command(tls_cert: Path | None, tls_key: Path | None, log_level: str, **given
 async def run(settings: Settings, policy: Policy) -> None:
     selector_worker.shared().start()
     running.freeze_survivors_of_slow_collections()
-    async with calls.connect(settings.kubeconfig) as api, AsyncExitStack() as stack:
+    async with calls.connect(settings.kubeconfig, settings.context) as api, AsyncExitStack() as stack:
         cache, readiness = AdmissionCache(api, Cluster(policy)), Readiness()
         metrics = WebhookMetrics(lambda: not readiness.cache_problem())
 

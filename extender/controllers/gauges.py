@@ -140,7 +140,13 @@ class GaugeCollector:
             states.update((driver, device_info.health.state) for device_info in (items | pool.overlay).values())
             unmapped[driver,] += sum(device_info.config.mappings is None for device_info in items.values())
             await pacer.yield_if_due()
-        active = sum(not q.record.ended for found in cluster.health.quarantines.values() for q in found)
+        active = {
+            q.record.device: q.record.source
+            for found in cluster.health.quarantines.values()
+            for q in found
+            if not q.record.ended
+        }
+        serviced = sum(source == health.MAINTENANCE for source in active.values())
         ambiguous = sum(map(len, cluster.health.ambiguous.values()))
         return [
             _Gauge("devices", "Devices by health.", ["driver", "health"], states),
@@ -150,7 +156,8 @@ class GaugeCollector:
                 ["driver"],
                 unmapped,
             ),
-            _single("quarantines", "Devices in quarantine.", active),
+            _single("quarantines", "Devices in quarantine for a fault.", len(active) - serviced),
+            _single("devices_in_maintenance", "Devices that `quarantine` has taken out of service.", serviced),
             _single("ambiguous_health_reports", "Unhealthy reports that could mean several devices.", ambiguous),
         ]
 

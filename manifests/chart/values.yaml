@@ -19,6 +19,7 @@ extender:
   image:
     repository: dra-extender
     tag: ""  # Default: the chart's appVersion.
+    digest: ""  # As in sha256:....
     pullPolicy: IfNotPresent
   logLevel: info
   weight: 3
@@ -30,8 +31,16 @@ scheduler:
   image:
     repository: registry.k8s.io/kube-scheduler
     tag: ""  # Default: the cluster's version.
+    digest: ""
   # Must agree with the API server's, as in {DRAConsumableCapacity: true}.
   featureGates: {}
+  # More of its profile, such as plugins or percentageOfNodesToScore.
+  profile: {}
+  # Arguments by plugin, as in {PodTopologySpread: {defaultingType: System}}.
+  pluginArgs: {}
+  # Its rate of calls to the API server, as in {qps: 200, burst: 400}. The scheduler's default is 50 and 100.
+  clientConnection: {}
+  extraArgs: []
   resources:
     requests: {cpu: 250m, memory: 256Mi}
 
@@ -66,15 +75,37 @@ policy:
 imagePullSecrets: []
 nodeSelector: {}
 tolerations: []
+# Unless this has a podAntiAffinity, replicas prefer different nodes.
+affinity: {}
+# An existing PriorityClass. By default the chart makes one.
+priorityClassName: ""
+# For every pod, and every object in our namespace.
+commonLabels: {}
+podLabels: {}
 podAnnotations:
   prometheus.io/scrape: "true"
   prometheus.io/port: "8889"
 
+monitoring:
+  # These two need the Prometheus Operator.
+  podMonitor: {enabled: false, labels: {}, interval: 30s}
+  prometheusRule: {enabled: false, labels: {}}
+  # A ConfigMap for Grafana's sidecar. Its default label is grafana_dashboard: "1".
+  dashboard: {enabled: false, labels: {}}
+
+networkPolicy:
+  # Admit only calls to the webhook and to the metrics.
+  enabled: false
+  # The peers that may read the metrics. Empty means all.
+  metricsFrom: []
+
 admission:
   # The key of the NoSchedule taint on the nodes that only our scheduler should fill.
   poolTaint: dra-extender/pool
-  # Refuse pods that have claims, or tolerate that taint, but name another scheduler.
+  # Refuse pods that have claims, or tolerate that taint by its key, but name another scheduler.
   validate: false
+  # To see first whom that would refuse, use [Warn, Audit].
+  validationActions: [Deny]
   exemptNamespaces: [kube-system]
   # Set our scheduler and that toleration in namespaces labelled dra-extender/schedule=true.
   mutate: false

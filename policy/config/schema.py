@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
 from policy.devices import selectors
@@ -12,14 +12,14 @@ from policy.model import fields, quantity, resource_mappings
 
 _DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h)"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-_MAX_QUARANTINE_SECONDS = 10 * 365 * 86400
+MAX_QUARANTINE_SECONDS = 10 * 365 * 86400
 _MAPPING_KEYS = {
     "mapping": ("deviceMultiplier", "capacityKey", "capacityMultiplier"),
     "overhead": ("perPod", "perContainer"),
 }
 
 
-def _duration(value: object) -> float:
+def parse_duration(value: object) -> float:
     if not isinstance(value, str) or not re.fullmatch(f"0|({_DURATION_PART})+", value):
         raise ValueError("expected a duration with a unit, such as 90s, 30m or 1h")
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION_PART, value))
@@ -48,13 +48,39 @@ def _mappings(resources: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]
     return resources
 
 
+def _object(**properties: object) -> dict[str, object]:
+    return {"type": "object", "additionalProperties": False, "properties": properties}
+
+
+# What the validators above accept, for the JSON Schema.
+_QUANTITY = {"type": "string", "pattern": r"^\s*\+?[0-9.]+([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?\s*$"}
+_BY_RESOURCE = Field(json_schema_extra={"propertyNames": {"pattern": "^(cpu|memory|hugepages-.+)$"}})
+_MAPPING = _object(
+    **{
+        part: _object(**{key: {"type": "string"} if key == "capacityKey" else _QUANTITY for key in keys})
+        for part, keys in _MAPPING_KEYS.items()
+    }
+)
+
+Mappings = Annotated[
+    dict[str, Annotated[dict[str, Any], WithJsonSchema(_MAPPING)]], _BY_RESOURCE, AfterValidator(_mappings)
+]
+Duration = Annotated[
+    float,
+    BeforeValidator(parse_duration),
+    Field(le=MAX_QUARANTINE_SECONDS),
+    WithJsonSchema({"type": "string", "pattern": f"^(0|({_DURATION_PART})+)$", "maximum": 0}),
+]
 Name = Annotated[str, Field(min_length=1)]
 Selector = Annotated[str, AfterValidator(_selector)]
 Resource = Annotated[str, AfterValidator(_compute_resource)]
-Amount = Annotated[int, BeforeValidator(lambda value: quantity.read({"amount": value}, "amount"))]
+Amount = Annotated[
+    int, BeforeValidator(lambda value: quantity.read({"amount": value}, "amount")), WithJsonSchema(_QUANTITY)
+]
 Status = Annotated[
     Literal["True", "False", "Unknown"],
-    BeforeValidator(lambda v: v.capitalize() if isinstance(v, str) else v),
+    BeforeValidator(lambda v: str(v).capitalize() if isinstance(v, str | bool) else v),
+    WithJsonSchema({"enum": ["True", "False", "Unknown", "true", "false", "unknown", True, False]}),
 ]
 
 
@@ -83,7 +109,7 @@ class Driver(Section):
     name: Name
     selector: Selector | None = None
     unlisted_name_prefix: Name | None = None
-    node_allocatable_resources: Annotated[dict[str, dict[str, Any]], AfterValidator(_mappings)] | None = None
+    node_allocatable_resources: Mappings | None = None
     accounting: Literal["additive", "mirrored"] | None = None
     unhealthy_conditions: list[Condition] | None = None
     unhealthy_selector: Selector | None = None
@@ -94,7 +120,7 @@ class Scoring(Section):
     """How nodes are ranked."""
 
     strategy: Literal["LeastAllocated", "MostAllocated"] = "LeastAllocated"
-    resources: dict[Resource, Annotated[int, Field(ge=0, le=100)]] = {"cpu": 1, "memory": 1}
+    resources: Annotated[dict[Resource, Annotated[int, Field(ge=0, le=100)]], _BY_RESOURCE] = {"cpu": 1, "memory": 1}
 
     @pydantic.field_validator("resources")
     @classmethod
@@ -107,7 +133,7 @@ class Scoring(Section):
 class Health(Section):
     """How long a quarantine lasts, and which kind of object keeps it."""
 
-    quarantine_for: Annotated[float, BeforeValidator(_duration), Field(le=_MAX_QUARANTINE_SECONDS)] = 3600
+    quarantine_for: Duration = 3600
     method: Literal["Auto", "TaintRule", "Placeholder"] = "Auto"
 
 
@@ -145,10 +171,10 @@ class Quota(Section):
 class PolicyFile(Section):
     """The whole file."""
 
-    version: Literal["1"]
+    version: Annotated[Literal["1"], WithJsonSchema({"enum": [1, "1"]})]
     drivers: list[Driver] = []
     scoring: Scoring = Scoring()
     health: Health = Health()
-    reserve: dict[Resource, Amount] = {}
+    reserve: Annotated[dict[Resource, Amount], _BY_RESOURCE] = {}
     preemption: Preemption = Preemption()
     quota: Quota = Quota()

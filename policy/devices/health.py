@@ -14,7 +14,9 @@ from policy.model.slices import Device, DeviceId
 
 HEALTHY, UNKNOWN, UNHEALTHY = "Healthy", "Unknown", "Unhealthy"
 TAINT, POD, CONDITION, SELECTOR, QUARANTINE = "taint", "pod", "condition", "selector", "quarantine"
-_SOURCES = (TAINT, POD, CONDITION, SELECTOR, QUARANTINE)
+MAINTENANCE = "maintenance"
+"""An operator has taken the device out of service. It is refused like a faulty one, but its health is unchanged."""
+_SOURCES = (TAINT, POD, CONDITION, SELECTOR, QUARANTINE, MAINTENANCE)
 _STATES = (UNHEALTHY, HEALTHY, UNKNOWN)
 
 
@@ -74,6 +76,8 @@ def from_report(report: HealthReport, pod: str) -> Finding:
 
 
 def from_quarantine(record: Record) -> list[Finding]:
+    if record.source == MAINTENANCE and not record.ended:
+        return [Finding(UNHEALTHY, MAINTENANCE, f"in maintenance: {record.message}")]
     return [] if record.ended else [Finding(UNHEALTHY, QUARANTINE, f"quarantined: {record.message}")]
 
 

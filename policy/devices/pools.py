@@ -62,7 +62,9 @@ class DeviceInfo(NamedTuple):
 
     @property
     def health(self) -> Finding:
-        return health.verdict(self.findings) if self.findings else health.NO_SOURCE
+        if not self.findings:
+            return health.NO_SOURCE
+        return health.verdict(finding for finding in self.findings if finding.source != health.MAINTENANCE)
 
     @property
     def fault(self) -> Finding | None:
@@ -171,9 +173,10 @@ class Pool:
         published = {name for slice_info in self.slice_infos for name in slice_info.device_set.faulty}
         return published | {name for name, device_info in self.overlay.items() if device_info.fault}
 
-    def is_tainted(self) -> bool:
-        published = any(slice_info.device_set.has_taints for slice_info in self.slice_infos)
-        return published or any(device_info.taints for device_info in self.overlay.values())
+    def tainted(self) -> set[str]:
+        """The names of the devices that have a blocking taint."""
+        published = [info for s in self.slice_infos if s.device_set.has_taints for info in s.device_set.items]
+        return {i.device.name for i in (*published, *self.overlay.values()) if any(taint.blocks for taint in i.taints)}
 
     def set_slices(self, slices: Iterable[Slice], driver_rules: tuple[Rule, ...]) -> None:
         """Takes the slices of the highest generation, in the order in which the allocator walks them."""

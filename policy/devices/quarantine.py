@@ -23,6 +23,8 @@ def review(record: Record | None, device: DeviceId, device_info: DeviceInfo) -> 
     A taint keeps the allocator away by itself, and goes when the device recovers, so starts nothing.
     """
     active = record if record and not record.ended else None
+    if active and active.source == health.MAINTENANCE:
+        return active
     if report := standing_report(device_info):
         if not active and any(taint.blocks for taint in device_info.taints):
             return None
@@ -38,7 +40,11 @@ def review(record: Record | None, device: DeviceId, device_info: DeviceInfo) -> 
 
 
 def count_down(record: Record | None, device_info: DeviceInfo, now: float, seconds: float) -> Record | None:
-    """Once no report stands, a quarantine lasts `seconds` more."""
+    """Once no report stands, a quarantine lasts `seconds` more. Maintenance ends only when its own time is up."""
+    if record and record.source == health.MAINTENANCE:
+        if record.expires is None or now < record.expires:
+            return record
+        return review(None, record.device, device_info)
     if not record or standing_report(device_info):
         return record
     if record.expires is None:

@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 LATEST_MINOR = 37
 """The version that we assume when there is no cluster to ask."""
+IDLE_DEVICE_BUG = (
+    "kube-scheduler 1.34 checks a shared device's capacity against the first device of its slice. Once that one "
+    'is full, it leaves the others idle and says "cannot allocate all claims". 1.36 does not.'
+)
 
 
 class Features(NamedTuple):
@@ -21,6 +25,13 @@ class Features(NamedTuple):
     """`All` fails if a shared device has too little left, where it used to pass that device over."""
     may_step_in_fractions: bool
     """The gate DRAFractionalCapacityRange exists. We cannot see whether it is on."""
+    checks_first_device_capacity: bool
+    """A bug: the allocator checks a request's nth pick against the slice's nth device."""
+    leaks_counters: bool
+    """A bug: the allocator spends shared counters on a device that it then does not take."""
+    reports_health_by_alias: bool
+    """The kubelet reports on a claim whatever name the pod gives it."""
+    is_supported: bool
 
 
 @cache
@@ -32,4 +43,8 @@ def of(minor: int) -> Features:
         resizes_whole_pods=minor >= 37,
         all_includes_used_up=minor >= 37,
         may_step_in_fractions=minor >= 37,
+        checks_first_device_capacity=minor < 35,
+        leaks_counters=minor < 37,
+        reports_health_by_alias=minor >= 35,
+        is_supported=34 <= minor <= LATEST_MINOR,
     )

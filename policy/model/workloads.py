@@ -1,6 +1,6 @@
 """The pod that a workload would make, and what admission would add to it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from policy.model import fields, kinds
 from policy.model.fields import Json, Malformed
@@ -25,6 +25,7 @@ _BY_SPELLING = {
     for spelling in (name.lower(), f"{name.lower()}s", short)
     for suffix in ("", f".{group}", f".v1.{group}")
 }
+DEPLOYMENT = _BY_SPELLING["deployment"]
 _DAEMON_TOLERATIONS = [
     {"key": f"node.kubernetes.io/{key}", "operator": "Exists", "effect": effect}
     for effect, keys in {
@@ -76,7 +77,7 @@ def admit(pod: Json, classes: Mapping[tuple[str, str], Json]) -> Json:
     return pod | {"spec": added | spec}
 
 
-def index_classes(objects: list[Json]) -> dict[tuple[str, str], Json]:
+def index_classes(objects: Iterable[Json]) -> dict[tuple[str, str], Json]:
     """For `admit`. The default PriorityClass is also under the empty name."""
     classes = {}
     for raw in objects:

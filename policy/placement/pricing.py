@@ -50,6 +50,7 @@ def price(
         tuple(counts),
         bool(devices) and all(device.device_info.health.state == health.HEALTHY for device in devices),
         doubt,
+        claim_sizes=tuple([len(line.allocated) for line in lines]),
     )
     for (use, _), charge in zip(lines, priced, strict=True):
         name = use.claim.key[1]

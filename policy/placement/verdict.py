@@ -57,6 +57,8 @@ class PodCost:
     healthy: bool = False
     doubt: str = ""
     points: dict[Scale, float] = field(default_factory=dict)
+    claim_sizes: tuple[int, ...] = ()
+    """How many of `allocated` belong to each claim: the allocated claims first, and then the new ones."""
 
 
 @dataclass(slots=True, eq=False)

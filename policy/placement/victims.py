@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from policy.devices.pools import Expired
@@ -12,7 +12,7 @@ from policy.model.pods import Pod
 from policy.model.quantity import Amounts
 from policy.placement.evaluator import Evaluator, never
 from policy.placement.node_info import NodeInfo, PodInfo
-from policy.placement.verdict import PodCost, Verdict
+from policy.placement.verdict import PodCost, Reason, Verdict
 
 _MAX_ROUNDS = 3
 _PRIORITY_OFFSET = 2**31
@@ -79,6 +79,19 @@ class Planner:
             if verdict.reason is None:
                 return Plan(node_info.node.name, tuple(victim.pod for victim in victims), going, verdict.cost)
         return None
+
+    def why_not(self, node_info: NodeInfo, verdict: Verdict) -> str:
+        """Why there is no plan for a node that has this verdict."""
+        if not _curable(verdict):
+            too_small = verdict.reason is Reason.INSUFFICIENT and not verdict.resolvable
+            return "the node is too small" if too_small else "it frees only cpu, memory and hugepages"
+        if not (self.may_evict and self.pod.attributes.preempts):
+            return "the pod's preemptionPolicy is Never" if self.may_evict else "the policy turns it off"
+        if not any(self._evictable(pod_info, node_info) for pod_info in node_info.holders.values()):
+            return "no pod of lower priority could be evicted"
+        if replace(self, budgets=()).plan(node_info):
+            return "a PodDisruptionBudget protects the victims"
+        return "pods of lower priority hold too little"
 
     def could_free(self, node_info: NodeInfo) -> bool:
         """False if nobody on the node could leave for this pod. Far quicker than `plan`."""

@@ -78,7 +78,7 @@ async def test_a_pod_stays_counted_when_its_device_leaves_the_slice(cluster):
 
 
 async def test_a_refused_pod_goes_on_to_another_node_without_looping(cluster):
-    """The library lacks `sets`, so filter cannot tell that the pod will get the large device."""
+    """The library lacks two-variable comprehensions, so filter cannot tell that the pod will get the large device."""
     driver = "sizes.example.com"
     rules = [
         {
@@ -89,7 +89,7 @@ async def test_a_refused_pod_goes_on_to_another_node_without_looping(cluster):
         for size in (1, 12)
     ]
     devices = [objects.device("small", {"size": 1}), objects.device("large", {"size": 12})]
-    large = objects.selectors(f'sets.contains([12], [device.attributes["{driver}"].size])')
+    large = objects.selectors(f'[12].all(i, size, size == device.attributes["{driver}"].size)')
     await cluster.create_all(
         [
             *(objects.node(name, cpus, labels=LABEL) for name, cpus in (("tight", 8), ("roomy", 16))),

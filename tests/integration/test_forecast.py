@@ -10,12 +10,15 @@ from collections import Counter
 import pytest
 
 from extender.cli.snapshot import Source
+from extender.sandbox import objects
 from extender.sandbox.client import failure, results, until
 from policy.devices.forecast import Forecaster
 from policy.model import kinds
 from policy.model.requests import parse_spec
 from policy.placement.evaluator import never
 from tests.support.allocation_cases import DEVICE_CLASS, FEATURES, AllocationCase
+from tests.support.cel_cases import FAILING, TRUE
+from tests.support.cluster import LABEL
 from tests.support.sandbox import MINOR
 
 CASES = int(os.environ.get("FORECAST_CASES", "200"))
@@ -80,3 +83,23 @@ async def test_the_forecast_names_the_devices_that_the_scheduler_allocates(own_c
     assert not unexplained
     assert exercised == set(FEATURES)
     assert outcomes["same devices"] > CASES
+
+
+async def test_the_scheduler_agrees_on_every_case_of_the_cel_libraries(cluster):
+    driver = "d.example.com"
+    devices = [objects.device(f"d{n}", {"index": 1}) for n in range(len(TRUE) + 1)]
+    await cluster.create_all([objects.node("n1", labels=LABEL), objects.resource_slice("n1", driver, devices)])
+    await cluster.create(objects.device_class(driver))
+    cluster.start_scheduler("stock", extenders=[])
+    for n, expression in enumerate([*TRUE, *FAILING]):
+        await cluster.create(objects.claim(f"c{n}", objects.request(driver, selectors=objects.selectors(expression))))
+        await cluster.add(f"p{n}", claims=[f"c{n}"], scheduler="stock")
+
+    async def decided():
+        pods = [await cluster.pod(f"p{n}") for n in range(len(TRUE) + len(FAILING))]
+        outcomes = [pod["spec"].get("nodeName") or failure(pod) for pod in pods]
+        return all(outcomes) and outcomes
+
+    outcomes = dict(zip([*TRUE, *FAILING], await until(decided, "every pod to be tried"), strict=True))
+    assert {expression: outcomes[expression] for expression in TRUE} == dict.fromkeys(TRUE, "n1")
+    assert [expression for expression in FAILING if "CEL runtime error" not in outcomes[expression]] == []

@@ -9,6 +9,7 @@ from extender.sandbox.client import path_of, results, until
 from policy.model import kinds
 from tests.support import proxy as faults
 from tests.support.cluster import GPU, LABEL, QUIET_SECONDS, taint_rule
+from tests.support.sandbox import MINOR
 
 BY_CONDITION = {"drivers": [{"name": GPU, "unhealthyConditions": [{"type": "Ready", "status": "False"}]}]}
 BY_SELECTOR = {"drivers": [{"name": GPU, "unhealthySelector": f'device.attributes["{GPU}"].broken'}]}
@@ -283,3 +284,53 @@ async def test_an_extended_resource_backed_by_dra_is_charged_for_its_devices(clu
     await cluster.add("second", requests={"example.com/core": "1"})
     await cluster.rejected("second", "Insufficient cpu, counting claims")
     assert await cluster.metric("binds_total", result="refused") == 0
+
+
+@pytest.mark.gates("health")
+async def test_a_pod_whose_device_turns_unhealthy_gets_one_event_and_so_does_its_node(cluster):
+    await cluster.gpu_node("n1")
+    await cluster.start()
+    first, _ = [await cluster.place(name, templates=["gpu"]) for name in ("first", "second")]
+    await cluster.report(first, "Unhealthy")
+    await withheld(cluster)
+    await until(lambda: cluster.events("QuarantineStarted"), "the later Event")
+    told = [event["involvedObject"] for event in await cluster.events("DeviceUnhealthy")]
+    assert sorted((subject["kind"], subject["name"]) for subject in told) == [("Node", "n1"), ("Pod", "first")]
+
+
+@pytest.mark.gates("beta")
+async def test_a_scheduler_that_ignores_taint_rules_gets_a_placeholder_too(cluster):
+    await cluster.gpu_node("n1")
+    await cluster.start_extender(policy={"health": {"method": "TaintRule"}})
+    scheduler = cluster.start_scheduler()
+    scheduler.kill()
+    scheduler.argv.append("--feature-gates=DRADeviceTaints=false" + ",DRADeviceTaintRules=false" * (MINOR > 34))
+    scheduler.start()
+    first = await cluster.place("first", templates=["gpu"])
+    await cluster.report(first, "Unhealthy")
+    await withheld(cluster)
+    await cluster.remove(first)
+    assert await gets(cluster, "second") == ["gpu-1"]
+    assert sorted("taint" in found["spec"] for found in await cluster.quarantines()) == [False, True]
+    assert (await cluster.cli("release", f"{GPU}/n1/gpu-0"))[0] == 0
+    assert await gets(cluster, "third") == ["gpu-0"]
+
+
+@pytest.mark.gates("health")
+async def test_maintenance_raises_no_alarm_and_outlasts_a_healthy_report(cluster):
+    await cluster.gpu_node("n1", *(objects.device(f"gpu-{n}", {"uuid": f"GPU-{n}"}) for n in range(3)))
+    await cluster.start()
+    first = await cluster.place("first", templates=["gpu"])
+    code, said, _ = await cluster.cli("quarantine", "GPU-0", "--reason", "new firmware")
+    assert (code, said.splitlines()[1]) == (0, "It is still held by default/first.")
+    await cluster.reaches("devices_in_maintenance", 1)
+    await cluster.report(first, "Healthy")
+    await cluster.reaches("devices", 1, health="Healthy")
+    await cluster.remove(first)
+    assert await gets(cluster, "second") == ["gpu-1"]
+    assert [await cluster.metric("devices", health="Unhealthy"), await cluster.metric("quarantines")] == [0, 0]
+    assert (await cluster.cli("release", "GPU-0"))[0] == 0
+    assert await gets(cluster, "third") == ["gpu-0"]
+    assert (await cluster.cli("quarantine", f"{GPU}/n1/gpu-2", "--reason=dust", "--for=1s"))[0] == 0
+    assert await gets(cluster, "fourth") == ["gpu-2"]
+    assert await cluster.events("DeviceUnhealthy") == []

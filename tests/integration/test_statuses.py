@@ -8,13 +8,16 @@ from kubernetes import client
 from extender.sandbox import objects
 from extender.sandbox.client import path_of
 from policy.model.claim_statuses import ANNOTATION, FIELD
-from tests.support.cluster import CPU
-from tests.support.sandbox import MINOR
+from tests.support.cluster import CPU, GPU
+from tests.support.sandbox import ADDED_GATES, MINOR
 from tests.support.status_shapes import STORE, keep_shape
 
 OVERHEAD = {"memory": {"overhead": {"perPod": "256Mi", "perContainer": "64Mi"}}}
 POLICY = {
-    "drivers": [{"name": CPU, "nodeAllocatableResources": {"cpu": {"mapping": {"deviceMultiplier": 1}}} | OVERHEAD}]
+    "drivers": [
+        {"name": CPU, "nodeAllocatableResources": {"cpu": {"mapping": {"deviceMultiplier": 1}}} | OVERHEAD},
+        {"name": GPU, "nodeAllocatableResources": OVERHEAD},
+    ]
 }
 SHAPES = {
     "1.36": {"resources": {"cpu": "2", "memory": "640Mi"}},
@@ -96,6 +99,7 @@ async def test_an_entry_that_the_server_would_refuse_is_left_to_the_annotation(c
     assert json.loads((await cluster.pod("p"))["metadata"]["annotations"][ANNOTATION]) == [bare]
 
 
+@pytest.mark.skipif("DRANodeAllocatableResources" in ADDED_GATES, reason="the gate is on")
 async def test_with_the_gate_off_we_ask_once_and_keep_to_the_annotation(cluster):
     await cluster.cpu_nodes("n1")
     proxy = await cluster.proxy()
@@ -110,3 +114,13 @@ async def test_with_the_gate_off_we_ask_once_and_keep_to_the_annotation(cluster)
     model = client.V1PodStatus.from_dict({FIELD: [written]})
     assert client.ApiClient().sanitize_for_serialization(model) == {FIELD: [written]}
     assert written.keys() == {"resourceClaimName", "containers", "mapping", "overhead"}
+
+
+async def test_a_claim_that_costs_only_overhead_gets_no_entry_that_would_stop_it_being_shared(cluster, server):
+    await cluster.gpu_node("gpus")
+    await cluster.create(objects.claim("shared", objects.request(GPU)))
+    cluster.start_scheduler()
+    for name in ("first", "second", "third"):
+        pod = await cluster.place(name, claims=["shared"])
+        (noted,) = json.loads(pod["metadata"]["annotations"][ANNOTATION])
+        assert (await server.entries(name) or []) == ([noted] if server.shape == "1.37" else [])

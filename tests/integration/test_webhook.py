@@ -52,8 +52,10 @@ async def test_with_the_stock_scheduler_alone_a_burst_fills_every_node_and_quota
 async def test_an_unedited_deployment_is_routed_and_mirrored(own_cluster):
     cluster = own_cluster
     await cluster.cpu_nodes("n1", cpus=8)
+    keeps_the_charts_pods_off = {"spec": {"taints": [{"key": "test", "effect": "NoSchedule"}]}}
+    await cluster.api.patch(path_of(objects.node("n1")), keeps_the_charts_pods_off)
     await both_schedulers(cluster)
-    spec = objects.pod("x", templates=["cpus"])["spec"]
+    spec = objects.pod("x", templates=["cpus"], tolerations=[{"key": "test"}])["spec"]
     del spec["schedulerName"]
     template = {"metadata": {"labels": {"a": "b"}}, "spec": spec}
     deployment = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "d", "namespace": "default"}}
@@ -110,7 +112,7 @@ async def test_a_template_made_a_moment_before_its_pod_is_found_and_a_missing_on
     proxy.pause("resourceclaimtemplates")
     assert (await cluster.add("p", claimed=5))["spec"]["resources"]["requests"]["cpu"] == "5"
     pod = objects.pod("orphan", templates=["absent"], scheduler=STOCK)
-    assert "ResourceClaimTemplate absent does not exist" in apply(cluster, [pod], strict=False)
+    assert "ResourceClaimTemplate absent does not exist" in await asyncio.to_thread(apply, cluster, [pod], False)
     spec = (await cluster.pod("orphan"))["spec"]
     assert (spec["schedulerName"], "resources" in spec) == (HOME, False)
     assert await cluster.metric("webhook_unmirrored_total", webhook, cause="Missing") == 1

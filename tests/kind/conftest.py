@@ -12,7 +12,7 @@ from tests.support import chart
 from tests.support.cluster import ClusterClient, shared_objects
 
 NAME, IMAGE = "dra-extender-test", "dra-extender:test"
-VERSION = os.environ.get("KIND_KUBERNETES", "1.34.0")
+VERSION = os.environ.get("KIND_KUBERNETES", "1.34.11")
 GATES = {"ResourceHealthStatus": True} | (
     {"DRANodeAllocatableResources": True} if os.environ.get("KIND_GATE") == "true" else {}
 )

@@ -4,7 +4,7 @@ import random
 
 from extender.sandbox import objects
 
-DRIVER = "puzzle.example.com"
+DRIVER = "case.example.com"
 SELECTORS = [
     f'device.attributes["{DRIVER}"].numa == 0',
     f'device.attributes["{DRIVER}"].model in ["a", "b"]',
@@ -44,7 +44,7 @@ At the start of a slice they make that check pass. At its end they only keep the
 class AllocationCase:
     """One node, its slices, and pods to be placed one after another.
 
-    A wary puzzle steers round every known bug of the allocator, so there no difference is excused.
+    A wary case steers round every known bug of the allocator, so there no difference is excused.
     """
 
     def __init__(self, seed, minor):
@@ -55,7 +55,7 @@ class AllocationCase:
         if self.wary:
             self.features -= {"distinct", *(_LEAK_COUNTERS if "counters" in self.features else ())}
             self.features -= {"all"} if "alternatives" in self.features else set()
-        self.setting = [objects.node(self.node, labels={"puzzle": self.node}), *self._slices()]
+        self.setting = [objects.node(self.node, labels={"case": self.node}), *self._slices()]
         self.pods = [self._pod(f"{self.node}-p{n}") for n in range(3)]
 
     def known_bug(self, allocated):
@@ -109,7 +109,7 @@ class AllocationCase:
             decoys = [objects.device(f"x{s}-{n}", capacity={"size": {"value": "99"}}) for n in range(_DECOYS)]
             spec["devices"] = decoys + spec["devices"] if self.wary else spec["devices"] + decoys
         if "counters" in self.features:  # From 1.35 they are in a slice of their own.
-            specs = [spec | counters for spec in specs] if self.minor == 34 else [*specs, {"devices": None, **counters}]
+            specs = [spec | counters for spec in specs] if self.minor == 34 else [*specs, {"devices": [], **counters}]
         pool = {"name": self.node, "generation": 2, "resourceSliceCount": len(specs)}
         specs = [spec | {"pool": pool} for spec in specs]
         if "generations" in self.features:
@@ -118,8 +118,9 @@ class AllocationCase:
         for index, spec in enumerate(specs):
             made = objects.resource_slice(self.node, DRIVER, **spec)
             made["metadata"]["name"] += f"-{index}"
+            made["spec"]["devices"] = made["spec"]["devices"] or None  # Even an empty list may not sit beside counters.
             if "network" in self.features:
-                term = {"matchExpressions": [{"key": "puzzle", "operator": "In", "values": [self.node]}]}
+                term = {"matchExpressions": [{"key": "case", "operator": "In", "values": [self.node]}]}
                 made["spec"] |= {"nodeName": None, "nodeSelector": {"nodeSelectorTerms": [term]}}
             yield made
 
@@ -157,5 +158,5 @@ class AllocationCase:
         claims = [self._claim(f"{name}-c{n}") for n in range(self._one_or_two())]
         names = [claim["metadata"]["name"] for claim in claims]
         return objects.pod(
-            name, claims=names, namespace="team", scheduler="stock", nodeSelector={"puzzle": self.node}
+            name, claims=names, namespace="team", scheduler="stock", nodeSelector={"case": self.node}
         ), claims

@@ -1,14 +1,17 @@
-"""Renders the Helm chart. Run as a module, it prints manifests/install.yaml."""
+"""Renders the Helm chart. Run as a module, it writes the files that are generated."""
 
+import json
 import subprocess
 from pathlib import Path
 
 import yaml
 
 from extender.sandbox import binaries
+from policy.config import json_schema
 
 ROOT = Path(__file__).parents[2]
 MANIFESTS = ROOT / "manifests"
+SCHEMA = MANIFESTS / "chart/values.schema.json"
 HEADER = "# Rendered from manifests/chart by `make manifests`. Set both images before applying it.\n"
 
 
@@ -20,14 +23,20 @@ def helm():
     return tool("helm", "kubernetes-helm")
 
 
-def render_text(*settings, version="v1.34.3"):
-    command = [helm(), "template", "dra-extender", MANIFESTS / "chart", "--namespace=dra-extender"]
+def render_text(*settings, version="v1.34.3", flags=("--no-hooks",)):
+    command = [helm(), "template", "dra-extender", MANIFESTS / "chart", "--namespace=dra-extender", *flags]
     command += [f"--kube-version={version}", "--set=createNamespace=true", *(f"--set={s}" for s in settings)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def render(*settings, **options):
     return load(render_text(*settings, **options))
+
+
+def values_schema():
+    schema = json.loads(SCHEMA.read_text())
+    schema["properties"]["policy"] = json_schema.of_policy_file()
+    return json.dumps(schema, indent=2) + "\n"
 
 
 def load(text):
@@ -44,4 +53,5 @@ def only(objects, kind):
 
 
 if __name__ == "__main__":
-    print(HEADER + render_text(), end="")
+    SCHEMA.write_text(values_schema())
+    (MANIFESTS / "install.yaml").write_text(HEADER + render_text())

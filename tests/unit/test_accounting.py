@@ -57,7 +57,7 @@ def test_a_real_drivers_pod_costs_what_its_sample_says(offline, name, pod, total
     if pod == "poller" and not published:
         total = total | {"cpu": "2"}  # The preset takes its 1m to mirror part of the claim.
     verdict = offline.explain(*found, pod=pod)
-    assert (verdict["requests"], verdict["reason"]) == (total, "DeviceTainted" if pod == "trainer" else None)
+    assert (verdict["requests"], verdict["reason"]) == (total, None)
 
 
 def container(name, cpu, *claims, **more):

@@ -48,13 +48,13 @@ PICKS = {
         [*with_devices(*numa(1, 1)), allocated("x", "d1"), *subject_claiming(request(allocationMode="All"))],
         None,
     ),
-    "all-passes-over-a-full-shared-device": (
+    "all-fails-on-a-full-shared-device": (
         [
             *with_devices(shared("d0", 4), shared("d1", 4)),
             allocated("x", "d0", consumedCapacity={"size": "3"}),
             *subject_claiming(request(allocationMode="All")),
         ],
-        "d1",
+        None,
     ),
     "all-of-none": (
         [*with_devices(*numa(0)), *subject_claiming(request(allocationMode="All", selectors=NUMA_1))],
@@ -187,7 +187,7 @@ def test_the_pick_decides_even_if_another_device_would_fit(offline):
 
 
 def test_an_uncertain_pick_passes_if_any_possible_one_fits(offline):
-    asked = request(selectors=objects.selectors("sets.contains([1], [1])"))
+    asked = request(selectors=objects.selectors("[1].all(i, v, v == 1)"))
     verdicts = [
         offline.explain(
             *with_devices(cpu_device("large", 12), cpu_device("small", 4), cpu=cpu), *subject_claiming(asked)

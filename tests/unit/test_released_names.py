@@ -111,6 +111,16 @@ async def test_the_desk_and_its_controllers_still_wake_and_preempt():
     assert desk.holds.of("high") == {}
 
 
+CORRECTED = {
+    "test_forecast_rules.py::test_the_pick[all-passes-over-a-full-shared-device]": "in 1.37 `All` fails on it",
+    "test_forecast_rules.py::test_an_uncertain_pick_passes_if_any_possible_one_fits": "we evaluate `sets`",
+    "test_selectors.py::test_what_we_cannot_or_will_not_evaluate_is_uncertain_and_never_no[0]": "we evaluate `sets`",
+    "test_accounting.py::test_a_real_drivers_pod_costs_what_its_sample_says[nvidia-gpu-trainer": "made anew, the pod "
+    "would not get its tainted GPU",
+}
+"""Released tests that expect a wrong result, and why it is wrong."""
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_the_releases_own_unit_tests_pass(release, tmp_path):
     archive = subprocess.run(["git", "archive", release, "tests", "pyproject.toml"], cwd=ROOT, capture_output=True)
@@ -119,5 +129,6 @@ def test_the_releases_own_unit_tests_pass(release, tmp_path):
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=tmp_path, check=True)
     patches_a_private_name = "--ignore=tests/unit/test_convoy.py"
     argv = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/unit", patches_a_private_name]
+    argv += [f"--deselect=tests/unit/{test}" for test in CORRECTED]
     result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]

@@ -94,7 +94,7 @@ def test_kubernetes_functions(expression):
 @pytest.mark.parametrize(
     "expression",
     [
-        "sets.contains([1], [2])",
+        "[1].all(i, v, v == 2)",
         "this is not CEL",
         "1 + 1",
         'quantity("1").compareTo(semver("1.0.0")) == 0',

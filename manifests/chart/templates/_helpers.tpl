@@ -2,11 +2,30 @@
 app.kubernetes.io/name: dra-extender
 {{- end }}
 
-{{- define "metadata" -}}
-name: dra-extender
-namespace: {{ .Release.Namespace | quote }}
+{{/* Labels as strings. The first map that has a key wins. */}}
+{{- define "mergedLabels" -}}
+{{- $merged := dict }}
+{{- range $labels := reverse . }}
+{{- range $key, $value := $labels }}
+{{- $_ := set $merged $key (toString $value) }}
+{{- end }}
+{{- end }}
+{{- toYaml $merged }}
+{{- end }}
+
+{{- define "metadataWith" -}}
+name: {{ .name }}
+namespace: {{ .root.Release.Namespace | quote }}
 labels:
-  {{- include "labels" . | nindent 2 }}
+  {{- include "mergedLabels" (list (dict "app.kubernetes.io/name" .name) .labels .root.Values.commonLabels) | nindent 2 }}
+{{- end }}
+
+{{- define "metadata" -}}
+{{- include "metadataWith" (dict "root" . "name" "dra-extender") }}
+{{- end }}
+
+{{- define "podLabels" -}}
+{{- include "mergedLabels" (list (dict "app.kubernetes.io/name" .name) .root.Values.podLabels .root.Values.commonLabels) }}
 {{- end }}
 
 {{- define "subjects" -}}
@@ -25,9 +44,33 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* A managed cluster's version has a suffix, as in v1.34.1-gke.100, that no image has. */}}
-{{- define "schedulerTag" -}}
-{{- .Values.scheduler.image.tag | default (regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version) }}
+{{/* A managed cluster's version has a suffix that no image has, as in v1.34.1-gke.100. Argo CD's has no patch. */}}
+{{- define "schedulerImage" -}}
+{{- $cluster := semver .Capabilities.KubeVersion.Version }}
+{{- with .Values.scheduler.image }}
+{{- .repository }}:{{ .tag | default (printf "v%d.%d.%d" $cluster.Major $cluster.Minor $cluster.Patch) }}
+{{- with .digest }}@{{ . }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* The scheduler's own scores would pull against MostAllocated, so it gets that strategy unless it is given one. */}}
+{{- define "profile" -}}
+{{- $profile := deepCopy (.Values.scheduler.profile | default dict) }}
+{{- $arguments := deepCopy (.Values.scheduler.pluginArgs | default dict) }}
+{{- $scoring := (.Values.policy).scoring | default dict }}
+{{- if eq ($scoring.strategy | default "") "MostAllocated" }}
+{{- $resources := list }}
+{{- range $name, $weight := $scoring.resources | default (dict "cpu" 1 "memory" 1) }}
+{{- if int $weight }}
+{{- $resources = append $resources (dict "name" $name "weight" (int $weight)) }}
+{{- end }}
+{{- end }}
+{{- $arguments = merge $arguments (dict "NodeResourcesFit" (dict "scoringStrategy" (dict "type" "MostAllocated" "resources" $resources))) }}
+{{- end }}
+{{- range $name, $args := $arguments }}
+{{- $_ := set $profile "pluginConfig" (append ($profile.pluginConfig | default list) (dict "name" $name "args" $args)) }}
+{{- end }}
+{{- set $profile "schedulerName" .Values.schedulerName | toYaml }}
 {{- end }}
 
 {{- define "schedulerConfig" -}}
@@ -40,8 +83,11 @@ leaderElection:
 {{- if .Values.extender.enabled }}
 podMaxBackoffSeconds: 5
 {{- end }}
+{{- with .Values.scheduler.clientConnection }}
+clientConnection: {{ toJson . }}
+{{- end }}
 profiles:
-  - schedulerName: {{ .Values.schedulerName | quote }}
+  - {{ include "profile" . | indent 4 | trim }}
 {{- if .Values.extender.enabled }}
 extenders:
   - urlPrefix: http://127.0.0.1:8888
@@ -56,20 +102,28 @@ extenders:
 {{- end }}
 {{- end }}
 
-{{- define "podSpec" -}}
+{{- define "placement" -}}
 schedulerName: default-scheduler  # Never our own, or nothing could start us.
-serviceAccountName: {{ .name }}
-priorityClassName: dra-extender
-terminationGracePeriodSeconds: 60
-imagePullSecrets: {{ toJson .root.Values.imagePullSecrets }}
-nodeSelector: {{ toJson .root.Values.nodeSelector }}
-tolerations: {{ toJson .root.Values.tolerations }}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+tolerations: {{ toJson .Values.tolerations }}
 securityContext:
   runAsNonRoot: true
   runAsUser: 65532
   runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "podSpec" -}}
+{{ include "placement" .root }}
+serviceAccountName: {{ .name }}
+priorityClassName: {{ .root.Values.priorityClassName | default "dra-extender" | quote }}
+terminationGracePeriodSeconds: 60
 affinity:
+  {{- with .root.Values.affinity }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+  {{- if not (hasKey (.root.Values.affinity | default dict) "podAntiAffinity") }}
   podAntiAffinity:
     preferredDuringSchedulingIgnoredDuringExecution:
       - weight: 100
@@ -78,11 +132,12 @@ affinity:
           labelSelector:
             matchLabels:
               app.kubernetes.io/name: {{ .name }}
+  {{- end }}
 {{- end }}
 
 {{- define "image" -}}
 {{- with .Values.extender.image -}}
-image: "{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}"
+image: "{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}{{ with .digest }}@{{ . }}{{ end }}"
 imagePullPolicy: {{ .pullPolicy }}
 {{- end }}
 {{- end }}
@@ -104,10 +159,7 @@ app.kubernetes.io/name: dra-extender-webhook
 {{- end }}
 
 {{- define "webhookMetadata" -}}
-name: dra-extender-webhook
-namespace: {{ .Release.Namespace | quote }}
-labels:
-  {{- include "webhookLabels" . | nindent 2 }}
+{{- include "metadataWith" (dict "root" . "name" "dra-extender-webhook") }}
 {{- end }}
 
 {{/* `helm upgrade --reuse-values` ignores values.yaml, so the defaults that the first release lacked are here too. */}}

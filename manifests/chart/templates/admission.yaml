@@ -36,7 +36,7 @@ spec:
       message: a pod with resourceClaims must be placed by schedulerName {{ .Values.schedulerName }}
     - expression: >-
         variables.ours || !object.spec.?tolerations.orValue([]).exists(t,
-          t.?key.orValue("") in ["", {{ $taint }}] && t.?effect.orValue("") in ["", "NoSchedule"])
+          t.?key.orValue("") == {{ $taint }} && t.?effect.orValue("") in ["", "NoSchedule"])
       message: a pod that tolerates {{ .Values.admission.poolTaint }} must be placed by schedulerName {{ .Values.schedulerName }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -45,7 +45,7 @@ metadata:
   name: dra-extender
 spec:
   policyName: dra-extender
-  validationActions: [Deny]
+  validationActions: {{ .Values.admission.validationActions | default (list "Deny") | toJson }}
 {{- end }}
 {{- if .Values.admission.mutate }}
 {{- $version := ternary "v1" "v1beta1" (semverCompare ">=1.36.0-0" .Capabilities.KubeVersion.Version) }}

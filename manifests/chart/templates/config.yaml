@@ -14,6 +14,7 @@ data:
   {{- end }}
   policy.yaml: |
     {{- toYaml .Values.policy | nindent 4 }}
+{{- if not .Values.priorityClassName }}
 ---
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
@@ -21,4 +22,5 @@ metadata:
   name: dra-extender
 value: 1000000000
 description: The scheduler that dra-extender's pods depend on.
+{{- end }}
 {{- end }}

@@ -22,7 +22,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "labels" . | nindent 8 }}
+        {{- include "podLabels" (dict "root" . "name" "dra-extender") | nindent 8 }}
       annotations:
         # The scheduler reads its configuration only at start. The extender reloads its policy.
         checksum/scheduler: {{ include "schedulerConfig" . | sha256sum }}
@@ -33,7 +33,7 @@ spec:
       {{- include "podSpec" (dict "root" . "name" "dra-extender") | nindent 6 }}
       containers:
         - name: kube-scheduler
-          image: "{{ .Values.scheduler.image.repository }}:{{ include "schedulerTag" . }}"
+          image: {{ include "schedulerImage" . | quote }}
           command:
             - kube-scheduler
             - --config=/etc/dra-extender/scheduler.yaml
@@ -42,6 +42,9 @@ spec:
             {{- end }}
             {{- range $gate, $on := .Values.scheduler.featureGates }}
             - --feature-gates={{ $gate }}={{ $on }}
+            {{- end }}
+            {{- range .Values.scheduler.extraArgs }}
+            - {{ quote . }}
             {{- end }}
           livenessProbe:
             httpGet: {path: /livez, port: 10259, scheme: HTTPS}

@@ -48,7 +48,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "webhookLabels" . | nindent 8 }}
+        {{- include "podLabels" (dict "root" . "name" "dra-extender-webhook") | nindent 8 }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
       {{- include "podSpec" (dict "root" . "name" "dra-extender-webhook") | nindent 6 }}

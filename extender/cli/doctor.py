@@ -1,0 +1,65 @@
+"""`doctor`: checks an install from end to end."""
+
+import asyncio
+
+import click
+
+from extender.cache.cluster import Cluster
+from extender.cli import options, output
+from extender.cli.snapshot import Source, Wanted
+from extender.doctor import facts, install_checks, ledger_checks
+from extender.doctor.facts import Facts
+from extender.kube import api as calls
+from policy.model import kinds
+from policy.model.fields import Json
+
+CHECKS = {
+    "versions": install_checks.versions,
+    "gates": install_checks.gates,
+    "leader": install_checks.leader,
+    "calls": install_checks.calls,
+    "webhook": install_checks.webhook,
+    "policy": install_checks.policy,
+    "drivers": ledger_checks.drivers,
+    "nodes": ledger_checks.nodes,
+    "hidden-claims": ledger_checks.hidden_claims,
+    "health-sources": ledger_checks.health_sources,
+    "autoscalers": install_checks.autoscalers,
+    "known-bugs": ledger_checks.known_bugs,
+}
+
+
+@click.command("doctor")
+@click.argument("names", metavar="[CHECK]...", nargs=-1, type=click.Choice(list(CHECKS)))
+@options.kubeconfig
+@options.context
+@options.policy
+@options.home
+@options.output
+def command(names: tuple[str, ...], form: str, **where: str | None) -> None:
+    """Check an install, and give the fix for each finding. It changes nothing.
+
+    Exits 1 if a check fails.
+    """
+    source = Source((), where["kubeconfig"], where["policy_file"], where["namespace"], where["context"])
+    reading = source.read(Wanted([kinds.TAINT_RULE], any_policy=True))
+    checks = run(asyncio.run(_gather(source)), reading.cluster, names)
+    output.print_report({"checks": checks, "policy": reading.policy}, form, _print)
+    raise SystemExit(1 if any(check["status"] == "fail" for check in checks) else 0)
+
+
+def run(found: Facts, cluster: Cluster, names: tuple[str, ...] = ()) -> list[Json]:
+    return [{"name": name, **CHECKS[name](found, cluster)._asdict()} for name in names or CHECKS]
+
+
+async def _gather(source: Source) -> Facts:
+    async with calls.connect(source.kubeconfig, source.context) as api:
+        return await facts.gather(api, source.namespace)
+
+
+def _print(report: Json, wide: bool) -> None:
+    rows = [
+        (c["name"], c["status"], [c["message"], *([f"Fix: {c['fix']}"] if c["fix"] else [])]) for c in report["checks"]
+    ]
+    output.print_table(("CHECK", "STATUS", "FINDING"), rows)
+    output.note()

@@ -1,0 +1,93 @@
+"""`drain-check`: where the pods of some nodes would go."""
+
+from collections import Counter
+from typing import Any
+
+import click
+
+from extender.cache.cluster import Cluster
+from extender.cli import options, output, what_if
+from extender.cli.snapshot import Source, Wanted
+from extender.cli.what_if import WhatIf
+from policy.model import kinds, quantity
+from policy.model.fields import Json
+from policy.model.matching import Selector
+from policy.model.pods import Pod
+from policy.placement import node_info, scoring
+from policy.placement.node_info import PodInfo
+
+_RULED_OUT = "ruled out by the pod's selector, affinity or tolerations"
+
+
+@click.command("drain-check")
+@click.argument("names", metavar="NODE...", nargs=-1)
+@options.source
+@options.selector("The nodes with these labels.")
+@options.output
+def command(names: tuple[str, ...], selector: Selector, form: str, **source: Any) -> None:
+    """Say where each pod of these nodes would go if it were made again. It changes nothing.
+
+    Exits 1 if any pod would be stranded.
+    """
+    if not (names or selector):
+        raise click.UsageError("name the nodes, or select them with -l")
+    reading = Source(**source).read(Wanted([kinds.TAINT_RULE, kinds.TEMPLATE, kinds.QUOTA]))
+    if not (drained := options.chosen_nodes(reading.cluster, names, selector)):
+        raise output.Failure("no node has these labels")
+    report = check(reading.cluster, drained) | {"notModelled": what_if.NOT_MODELLED, "policy": reading.policy}
+    output.print_report(report, form, _print)
+    raise SystemExit(1 if report["stranded"] else 0)
+
+
+def check(cluster: Cluster, drained: list[str]) -> Json:
+    """Higher priorities and then larger pods go first, each to its best score. Nobody is preempted."""
+    listed = cluster.ledger.node_infos
+    held = sorted((pod_info for name in drained for pod_info in listed[name].holders.values()), key=_order)
+    moving = [p for p in held if not (p.pod.attributes.daemon or p.pod.attributes.mirror or p.pod.terminating)]
+    others, moves, stranded = sorted(listed.keys() - set(drained)), [], []
+    with WhatIf(cluster) as trial:
+        for pod_info, pod in [(pod_info, trial.remove(pod_info.pod)) for pod_info in moving]:
+            entry = {"pod": str(pod), "from": pod_info.node, "requests": quantity.format_amounts(pod_info.total)}
+            node, causes = _move(trial, pod, others)
+            if node:
+                moves.append(entry | {"to": node})
+            else:
+                stranded.append(entry | {"causes": causes})
+    return {"nodes": drained, "moves": moves, "stranded": stranded, "skipped": len(held) - len(moving)}
+
+
+def _order(pod_info: PodInfo) -> tuple[int, float, str]:
+    return -pod_info.pod.attributes.priority, -node_info.dominant_size(pod_info.total.items()), str(pod_info.pod)
+
+
+def _move(trial: WhatIf, pod: Pod, nodes: list[str]) -> tuple[str | None, dict[str, int]]:
+    """The pod's new node or, if it has none, the number of nodes for each cause."""
+    eligible = [found for found in trial.node_infos(pod, nodes) if what_if.is_eligible(pod, found)]
+    verdicts = trial.verdicts(pod, eligible)
+    points = scoring.scores(eligible, verdicts, trial.cluster.policy.scoring)
+    fitting = [index for index, verdict in enumerate(verdicts) if not verdict.reason]
+    if not fitting:
+        causes = Counter(map(what_if.cause_of, verdicts)) + Counter({_RULED_OUT: len(nodes) - len(eligible)})
+        return None, dict(causes.most_common())
+    best = max(fitting, key=points.__getitem__)
+    trial.place(pod, eligible[best].node.name, verdicts[best].cost)
+    return eligible[best].node.name, {}
+
+
+def _print(report: Json, wide: bool) -> None:
+    rows = [
+        (
+            entry["pod"],
+            entry["from"],
+            entry.get("to", "STRANDED"),
+            *([output.pairs(entry["requests"])] if wide else []),
+            [f"{cause} ({count} node{'s' * (count > 1)})" for cause, count in entry.get("causes", {}).items()],
+        )
+        for entry in (*report["stranded"], *report["moves"])
+    ]
+    output.print_table(("POD", "FROM", "TO", *(["NEEDS"] if wide else []), "WHY"), rows)
+    output.note()
+    output.note(f"{len(report['stranded'])} of {len(rows)} pods would be stranded.")
+    if report["skipped"]:
+        output.note(f"{report['skipped']} DaemonSet, static or terminating pods would not be made again elsewhere.")
+    output.note(f"Not checked: {', '.join(report['notModelled'])}, disruption budgets and preemption.")

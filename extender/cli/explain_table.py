@@ -1,0 +1,112 @@
+"""Prints `explain`'s report for people."""
+
+from collections import Counter
+from collections.abc import Hashable
+
+from extender.cli import output
+from extender.cli.output import Cell
+from policy.model.fields import Json
+
+_HOLDERS_SHOWN = 5
+_MAX_UNGROUPED = 10
+_RULED_OUT = "the pod's selector, affinity or tolerations rule this node out"
+
+
+def show(report: Json, wide: bool) -> None:
+    if report["room"] is None:
+        return _show_namespace(report)
+    nodes = report["nodes"]
+    eligible = [node for node in nodes if node["eligible"]]
+    others = f" It may not use {len(nodes) - len(eligible)} more." if len(eligible) < len(nodes) else ""
+    output.note(f"Pod {report['pod']} fits {sum(n['fits'] for n in eligible)} of {len(eligible)} nodes.{others}")
+    if nodes:
+        output.note()
+        groups = [[node] for node in nodes] if wide or len(nodes) <= _MAX_UNGROUPED else _grouped(nodes)
+        output.print_table(("NODE", "FITS", "NEEDS", "WHY"), map(_row, groups))
+    output.note()
+    for line in _conclusions(report, eligible):
+        output.note(line)
+    return None
+
+
+def _conclusions(report: Json, eligible: list[Json]) -> list[str]:
+    lines = []
+    if report["room"]:
+        limits = f" Then: {_counted(report['roomLimits'])}." if report["roomComplete"] else ""
+        lines.append(f"There is room for {'' if limits else 'at least '}{report['room']} such pods.{limits}")
+    elif report["preemptionNode"]:
+        lines.append(f"Preemption would choose node {report['preemptionNode']}.")
+    elif eligible:
+        lines.append(f"Preemption would not help: {_counted(Counter(n['noPreemption'] for n in eligible))}.")
+    lines += [f"The scheduler may disagree: {bug}" for bug in report["knownBugs"]]
+    if not report["live"]:
+        lines.append("Judged from the files alone. Add --kubeconfig or --context to lay them over a cluster.")
+    if report["forbidden"]:
+        lines.append(
+            f"You may not list these across the cluster, so some were not seen: {', '.join(report['forbidden'])}."
+        )
+    return [*lines, f"Not checked: {', '.join(report['notModelled'])}."]
+
+
+def _counted(causes: dict[str, int]) -> str:
+    return "; ".join(f"{cause} ({count} node{'s' * (count > 1)})" for cause, count in causes.items())
+
+
+def _grouped(nodes: list[Json]) -> list[list[Json]]:
+    groups: dict[Hashable, list[Json]] = {}
+    for node in nodes:
+        verdict = (node["cause"], node["uncertain"], bool(node["preemption"]), *node["requests"].items())
+        groups.setdefault(verdict if node["eligible"] else None, []).append(node)
+    return sorted(groups.values(), key=lambda group: (not group[0]["eligible"], not group[0]["fits"], -len(group)))
+
+
+def _row(group: list[Json]) -> tuple[Cell, ...]:
+    first, details = group[0], _details(group[0])
+    if len(group) > 1 and details:
+        details = [f"on {first['name']}: {details[0]}", *details[1:]] if first["eligible"] else [_RULED_OUT]
+    fits = "yes" if first["fits"] and first["eligible"] else "no"
+    return output.some([node["name"] for node in group]), fits, output.pairs(first["requests"]), details
+
+
+def _show_namespace(report: Json) -> None:
+    state = f"is bound to node {report['boundTo']}" if report["boundTo"] else "has no node"
+    output.say(f"Pod {report['pod']} {state}. It needs {', '.join(output.pairs(report['requests'])) or 'no requests'}.")
+    if report["scheduler"]:
+        output.say(f"The scheduler says: {report['scheduler']}")
+    for name, devices in report["claims"].items():
+        output.say(
+            f"Claim {name}: {'it does not exist yet' if devices is None else ', '.join(devices) or 'not allocated'}"
+        )
+    for line in report["quota"]:
+        output.say(_quota(line) + (", so it is exceeded" if line["exceeded"] else ""))
+    output.say(f"No node was judged, as you may not list {', '.join(report['forbidden'])} across the cluster.")
+
+
+def _quota(line: Json) -> str:
+    return "quota {name}, {resource}: needs {needs}, {used} of {hard} used".format(**line)
+
+
+def _details(node: Json) -> list[str]:
+    lines = [node["message"]] if node["message"] else []
+    if not node["eligible"]:
+        lines.append(_RULED_OUT)
+    if node["uncertain"]:
+        lines.append(f"the pick is uncertain: {node['uncertain']}")
+    by_pool: dict[str, list[str]] = {}
+    shares = Counter((f"{device['driver']}/{device['pool']}", device["device"]) for device in node["devices"])
+    for (pool, name), count in shares.items():
+        by_pool.setdefault(pool, []).append(name if count == 1 else f"{name} ({count} shares)")
+    lines += [f"devices of {pool}: {', '.join(names)}" for pool, names in by_pool.items()]
+    resource = node["resource"]
+    holders = [holder for holder in node["holders"] if resource in holder["requests"]]
+    for holder in holders[:_HOLDERS_SHOWN]:
+        claimed = f" ({holder['claimed'][resource]} claimed)" if resource in holder["claimed"] else ""
+        state = "" if holder["state"] == "bound" else f", {holder['state']}"
+        lines.append(f"{holder['pod']} holds {holder['requests'][resource]}{claimed}{state}")
+    if len(holders) > _HOLDERS_SHOWN:
+        lines.append(f"and {len(holders) - _HOLDERS_SHOWN} more pods, which -o json lists")
+    lines += [_quota(q) for q in node["quota"] if not q["exceeded"]]
+    for key, verb in (("victims", "preemption would evict"), ("terminating", "room is coming from")):
+        if node["preemption"] and node["preemption"][key]:
+            lines.append(f"{verb} {', '.join(node['preemption'][key])}")
+    return lines

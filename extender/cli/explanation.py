@@ -1,0 +1,140 @@
+"""Works out what `explain` reports."""
+
+from collections.abc import Sequence
+
+from extender.cache.cluster import Cluster
+from extender.cli import what_if
+from extender.cli.what_if import WhatIf
+from policy.accounting import footprint
+from policy.accounting.quota import QuotaLine
+from policy.devices import forecast
+from policy.model import claim_statuses, features, quantity
+from policy.model.fields import Json
+from policy.model.pods import Pod
+from policy.placement.node_info import NodeInfo, PodInfo
+from policy.placement.verdict import PodCost, Reason, Verdict
+from policy.placement.victims import Plan
+
+_DOUBTS = {
+    forecast.SELECTOR: "a selector cannot be evaluated",
+    forecast.ORDER: "this Kubernetes version walks slices in no fixed order",
+    forecast.SEARCH_LIMIT: "the search passed its bound",
+    forecast.GATE: "it depends on a feature gate of the scheduler",
+    forecast.UNKNOWN_FIELD: "a claim or a device has a field that we do not know",
+}
+
+
+def explain(cluster: Cluster, pod: Pod, only: tuple[str, ...] = ()) -> Json:
+    return on_nodes(cluster, pod, sorted(set(only or cluster.ledger.node_infos)))
+
+
+def on_nodes(cluster: Cluster, pod: Pod, names: Sequence[str]) -> Json:
+    with WhatIf(cluster) as trial:
+        pod, claims = trial.with_claims(trial.remove(pod))
+        node_infos, planner = trial.node_infos(pod, names), trial.evaluators.planner(pod, claims)
+        nodes, plans, bugs = [], [], set()
+        for node_info, verdict in zip(node_infos, planner.evaluator.verdicts(node_infos), strict=True):
+            eligible = what_if.is_eligible(pod, node_info)
+            plan = planner.plan(node_info) if verdict.reason and eligible else None
+            plans += [plan] if plan else []
+            if eligible and not verdict.reason and _meets_idle_device_bug(cluster, verdict.cost):
+                bugs.add(features.IDLE_DEVICE_BUG)
+            hopeless = verdict.reason and eligible and not plan
+            nodes.append(
+                _node(node_info, verdict)
+                | {
+                    "eligible": eligible,
+                    "quota": [_quota_line(line, verdict.cost) for line in planner.evaluator.quota_lines],
+                    "preemption": _preemption(plan),
+                    "noPreemption": planner.why_not(node_info, verdict) if hopeless else None,
+                }
+            )
+    placeable = any(node["fits"] and node["eligible"] for node in nodes)
+    best = None if placeable else min(plans, key=lambda plan: (plan.splits_group, plan.rank()), default=None)
+    return {
+        "pod": str(pod),
+        "nodes": nodes,
+        "preemptionNode": best.node if best else None,
+        "knownBugs": sorted(bugs),
+    }
+
+
+def within_namespace(cluster: Cluster, pod: Pod) -> Json:
+    """For a user who may not read the rest of the cluster. Claims count as far as our annotations record them."""
+    pod_info = cluster.ledger.pod_infos.get(pod.uid)
+    cost = PodCost(pod_info.total if pod_info else footprint.total(pod.resources), {}, ())
+    claims = [(ref, cluster.claims.items.get((pod.namespace, ref.name))) for ref in pod.claims]
+    return {
+        "pod": str(pod),
+        "nodes": [],
+        "preemptionNode": None,
+        "room": None,
+        "boundTo": pod.node or None,
+        "scheduler": pod.pending and pod.pending.failure,
+        "requests": quantity.format_amounts(cost.total),
+        "claims": {
+            ref.name or ref.alias: [str(result.device) for result in claim.results or ()] if claim else None
+            for ref, claim in claims
+        },
+        "quota": [_quota_line(line, cost) for line in cluster.quotas.quota_lines(pod)],
+    }
+
+
+def _meets_idle_device_bug(cluster: Cluster, cost: PodCost) -> bool:
+    if not features.of(cluster.minor).checks_first_device_capacity:
+        return False
+    pools = cluster.inventory.pools
+    return any(
+        result.consumed and result.device.name in s.device_set.by_name and device_info.device is not s.source.devices[0]
+        for result, device_info in cost.allocated
+        if result.device.pool in pools
+        for s in pools[result.device.pool].slice_infos
+    )
+
+
+def _node(node_info: NodeInfo, verdict: Verdict) -> Json:
+    cost = verdict.cost
+    short = verdict.resource if verdict.reason is Reason.INSUFFICIENT else ""
+    holders = sorted(node_info.holders.values(), key=lambda h: (-h.total.get(short or "cpu", 0), str(h.pod)))
+    return {
+        "name": node_info.node.name,
+        "fits": verdict.reason is None,
+        "reason": verdict.reason,
+        "cause": what_if.cause_of(verdict) or None,
+        "message": verdict.describe(node_info),
+        "resource": short or None,
+        "requests": quantity.format_amounts(cost.total),
+        "statuses": claim_statuses.render(cost.entries),
+        "devices": [allocated.result.device.to_json() for allocated in cost.allocated],
+        "uncertain": _DOUBTS.get(cost.doubt),
+        "free": quantity.format_amounts(
+            {name: node_info.free.get(name, 0) for name, _ in cost.needs if name != "pods"}
+        ),
+        "holders": [_holder(pod_info) for pod_info in holders],
+    }
+
+
+def _holder(pod_info: PodInfo) -> Json:
+    claimed = {name: amount - pod_info.requested.get(name, 0) for name, amount in pod_info.total.items()}
+    return {
+        "pod": str(pod_info.pod),
+        "priority": pod_info.pod.attributes.priority,
+        "state": "terminating" if pod_info.pod.terminating else pod_info.state,
+        "requests": quantity.format_amounts(pod_info.total),
+        "claimed": quantity.format_amounts({name: amount for name, amount in claimed.items() if amount}),
+    }
+
+
+def _quota_line(line: QuotaLine, cost: PodCost) -> Json:
+    amounts = {"needs": line.need(cost.total, cost.devices), "used": line.used, "hard": line.hard}
+    formatted = {key: quantity.format_amount(line.resource, amount) for key, amount in amounts.items()}
+    return {
+        "name": line.quota,
+        "resource": line.key,
+        **formatted,
+        "exceeded": line.exceeded_by(cost.total, cost.devices),
+    }
+
+
+def _preemption(plan: Plan | None) -> Json | None:
+    return {"victims": list(map(str, plan.victims)), "terminating": list(map(str, plan.leaving))} if plan else None

@@ -1,0 +1,1 @@
+"""What `doctor` looks at in an install, and what it concludes."""

@@ -1,0 +1,109 @@
+"""Reads what an install looks like from outside. It only ever sends GET."""
+
+import time
+from dataclasses import dataclass, field
+
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from extender.kube import api as calls
+from extender.kube import installation, listing
+from extender.kube.api import Api
+from extender.kube.errors import ApiError
+from extender.kube.installation import NAME, Installation
+from extender.kube.lease import LEASE
+from policy.model import fields, kinds, workloads
+from policy.model.fields import Json
+
+_WEBHOOK = f"{NAME}-webhook"
+_CONFIGURATION = f"/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/zz-{NAME}"
+_METRICS_PORT = 8889
+
+
+@dataclass
+class Facts:
+    """Raw objects, which are empty where they do not exist or we may not read them."""
+
+    installed: Installation
+    now: float
+    server_metrics: list[Sample] = field(default_factory=list)
+    lease: Json = field(default_factory=dict)
+    scheduler: Json = field(default_factory=dict)
+    """The pod of the kube-scheduler that leads, or else of any of ours."""
+    extender: Json = field(default_factory=dict)
+    """The pod of the extender beside the leader."""
+    extender_metrics: list[Sample] = field(default_factory=list)
+    webhook: Json = field(default_factory=dict)
+    """The MutatingWebhookConfiguration."""
+    webhook_error: str = ""
+    autoscalers: list[Json] = field(default_factory=list)
+    """Their containers."""
+
+
+async def gather(api: Api, namespace: str | None) -> Facts:
+    installed = await installation.find(api, namespace)
+    facts = Facts(installed, time.time(), await _metrics(api, "/metrics", "kubernetes_feature_enabled"))
+    await _find_leader(api, facts)
+    if facts.extender:
+        metadata = facts.extender["metadata"]
+        where = f"{calls.path(kinds.POD, metadata['namespace'], metadata['name'])}:{_METRICS_PORT}/proxy/metrics"
+        facts.extender_metrics = await _metrics(api, where, "dra_extender_")
+    facts.webhook = await installation.readable(api, _CONFIGURATION)
+    if facts.webhook:
+        facts.webhook_error = await _probe_webhook(api, installed.namespace)
+    facts.autoscalers = await _autoscalers(api)
+    return facts
+
+
+async def _find_leader(api: Api, facts: Facts) -> None:
+    """A Lease's holder is its host name and a suffix. That is the pod's name, or for a static pod the node's."""
+    own = not facts.installed.self_managed
+    home, name = (facts.installed.namespace, NAME) if own else ("kube-system", "kube-scheduler")
+    facts.lease = await installation.readable(api, calls.path(LEASE, home, name))
+    host = fields.text(fields.section(facts.lease, "spec"), "holderIdentity").rpartition("_")[0]
+    label = f"app.kubernetes.io/name={NAME}" if own else "component=kube-scheduler"
+    listed = await installation.readable(api, calls.path(kinds.POD, home), {"labelSelector": label})
+    pods = fields.sections(listed, "items")
+    leader = next((pod for pod in pods if pod["metadata"]["name"] == (host if own else f"{name}-{host}")), {})
+    facts.scheduler = leader or next(iter(pods), {})
+    if own or not host:
+        facts.extender = leader
+    else:
+        facts.extender = await installation.readable(api, calls.path(kinds.POD, home, f"{NAME}-{host}"))
+
+
+async def _metrics(api: Api, where: str, prefix: str) -> list[Sample]:
+    try:
+        text = (await api.fetch("GET", where, None, None, calls.JSON, calls.CALL_SECONDS)).decode(errors="replace")
+        wanted = "\n".join(line for line in text.splitlines() if line.startswith(prefix))
+        return [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
+    except (ApiError, ValueError):
+        return []
+
+
+async def _probe_webhook(api: Api, namespace: str) -> str:
+    """Through the API server and the Service, which is the way that admissions go."""
+    services = calls.path(kinds.POD._replace(plural="services"), namespace)
+    try:
+        await api.fetch(
+            "GET", f"{services}/https:{_WEBHOOK}:443/proxy/readyz", None, None, calls.JSON, calls.CALL_SECONDS
+        )
+    except ApiError as error:
+        return "forbidden" if error.status == 403 else str(error)
+    return ""
+
+
+async def _autoscalers(api: Api) -> list[Json]:
+    containers = []
+    try:
+        async for page in listing.pages(api, calls.path(workloads.DEPLOYMENT)):
+            for deployment in fields.sections(page, "items"):
+                containers += fields.sections(
+                    workloads.pod_of(deployment | {"kind": "Deployment"})["spec"], "containers"
+                )
+    except ApiError as error:
+        if error.status != 403:
+            raise
+    return [
+        c for c in containers if any(name in fields.text(c, "image") for name in ("cluster-autoscaler", "karpenter"))
+    ]

@@ -1,0 +1,191 @@
+"""The checks on our own pods and settings, and on the autoscalers'."""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime
+
+from extender.cache.cluster import Cluster
+from extender.doctor.facts import Facts
+from extender.doctor.finding import Finding
+from policy.config import settings
+from policy.model import documents, features, fields
+from policy.model.fields import Json, Malformed
+
+SHARED_GATES = [
+    "DRAAdminAccess",
+    "DRAConsumableCapacity",
+    "DRADeviceBindingConditions",
+    "DRADeviceTaintRules",
+    "DRADeviceTaints",
+    "DRAExtendedResource",
+    "DRAFractionalCapacityRange",
+    "DRAListTypeAttributes",
+    "DRANodeAllocatableResources",
+    "DRAPartitionableDevices",
+    "DRAPrioritizedList",
+    "DRAWorkloadResourceClaims",
+    "GenericWorkload",
+    "PodLevelResources",
+]
+"""The gates that the API server and the scheduler both act on."""
+_OFF_IN_BETA = {"DRADeviceTaintRules"}
+_UNTRIED_SECONDS = 60
+_TRUE = ("true", "t", "1")
+
+
+def versions(facts: Facts, cluster: Cluster) -> Finding:
+    server = f"The API server is 1.{cluster.minor}"
+    if not features.of(cluster.minor).is_supported:
+        return Finding("warn", f"{server}, which is newer than dra-extender.", "Upgrade dra-extender.")
+    tag = re.search(r":v?1\.([0-9]+)[^/]*$", fields.text(_scheduler(facts), "image"))
+    if not tag:
+        return Finding("ok", f"{server}. The scheduler's image does not show its version.")
+    if not (lag := cluster.minor - int(tag[1])):
+        return Finding("ok", f"{server}, as is the scheduler.")
+    fix = "Run `helm upgrade` with scheduler.image.tag unset, or set it to the cluster's version."
+    return Finding("warn" if lag == 1 else "fail", f"{server}, but the scheduler is 1.{tag[1]}.", fix)
+
+
+def gates(facts: Facts, cluster: Cluster) -> Finding:
+    """A gate that the scheduler is not given has its default, which follows from its stage."""
+    if not (facts.server_metrics and facts.scheduler):
+        return Finding(
+            "warn", "The gates could not be compared.", "Run this as a user who may get /metrics and our pods."
+        )
+    pairs = (pair.partition("=") for pair in _flag(_scheduler(facts), "feature-gates").split(","))
+    given = {name.strip(): value.strip().lower() in _TRUE for name, _, value in pairs}
+    wrong = {}
+    for sample in facts.server_metrics:
+        name, stage = sample.labels.get("name", ""), sample.labels.get("stage")
+        default = stage != "ALPHA" and not (stage == "BETA" and name in _OFF_IN_BETA)
+        if name in SHARED_GATES and given.get(name, default) != bool(sample.value):
+            wrong[name] = str(bool(sample.value)).lower()
+    if not wrong:
+        return Finding("ok", "The scheduler's gates agree with the API server's.")
+    fix = "Set " + ", ".join(f"scheduler.featureGates.{name}={value}" for name, value in wrong.items()) + "."
+    return Finding(
+        "fail", f"The scheduler and the API server differ on {', '.join(wrong)}, so pods may stay Pending.", fix
+    )
+
+
+def leader(facts: Facts, cluster: Cluster) -> Finding:
+    if _is_webhook_only(facts):
+        return Finding("ok", "Only the webhook is installed.")
+    spec, namespace = fields.section(facts.lease, "spec"), facts.installed.namespace
+    look = f"Look at `kubectl -n {namespace} get pods`, and at their logs."
+    if not (renewed := fields.text(spec, "renewTime")) or not spec.get("holderIdentity"):
+        return Finding(
+            "fail", f"No scheduler holds a Lease for the install in {namespace}.", f"Install the chart. {look}"
+        )
+    if facts.now - datetime.fromisoformat(renewed).timestamp() > 2 * fields.integer(spec, "leaseDurationSeconds"):
+        return Finding("fail", f"The scheduler's Lease has not been renewed since {renewed}.", look)
+    conditions = fields.sections(fields.section(facts.extender, "status"), "conditions")
+    if not any((c.get("type"), c.get("status")) == ("Ready", "True") for c in conditions):
+        return Finding("fail", f"The Lease's holder, {spec['holderIdentity']}, has no ready extender.", look)
+    return Finding("ok", f"Pod {facts.extender['metadata']['name']} leads, and is ready.")
+
+
+def calls(facts: Facts, cluster: Cluster) -> Finding:
+    if _is_webhook_only(facts):
+        return Finding("ok", "Only the webhook is installed.")
+    name, config = _scheduler_name(facts), _scheduler_config(facts)
+    if config and not config.get("extenders"):
+        return Finding("fail", "The scheduler runs without the extender.", "Set extender.enabled=true.")
+    if waiting := sorted(_untried(facts, cluster, name)):
+        message = f"Scheduler {name} has not tried {len(waiting)} pods for over a minute, such as {waiting[0]}."
+        return Finding("fail", message, "Read the kube-scheduler container's log.")
+    if not facts.extender_metrics:
+        fix = "Run this as a user who may get pods/proxy, and let the API server reach port 8889."
+        return Finding("warn", "The leader's metrics could not be read.", fix)
+    binds, bound = _sum(facts, "binds_total"), _sum(facts, "pods_bound_total", scheduler=name)
+    if _sum(facts, "observing"):
+        return Finding("warn", "The extender only observes, so it refuses nothing.", "Set extender.observe=false.")
+    if _sum(facts, "verb_duration_seconds_count"):
+        return Finding("ok", f"The scheduler calls the leader, which has answered {binds:g} binds.")
+    if bound:
+        fix = "Unless it has only just taken over, give the scheduler what `dra-extender scheduler-config` prints."
+        return Finding("fail", f"Scheduler {name} has bound {bound:g} pods without calling the leader.", fix)
+    return Finding("warn", "The leader has not been called yet.", f"Create a pod with schedulerName {name}.")
+
+
+def webhook(facts: Facts, cluster: Cluster) -> Finding:
+    if not facts.webhook:
+        return Finding(
+            "warn", "There is no webhook, so autoscalers and quota see no claims.", "Set webhook.enabled=true."
+        )
+    look = f"Look at the pods of the Deployment {facts.installed.namespace}/dra-extender-webhook, and at their logs."
+    if not all(
+        fields.section(hook, "clientConfig").get("caBundle") for hook in fields.sections(facts.webhook, "webhooks")
+    ):
+        return Finding("fail", "The webhook's configuration has no caBundle, so the API server skips it.", look)
+    if facts.webhook_error == "forbidden":
+        return Finding("warn", "The webhook could not be probed.", "Run this as a user who may get services/proxy.")
+    if facts.webhook_error:
+        return Finding("fail", f"The webhook does not answer the API server: {facts.webhook_error}", look)
+    return Finding("ok", "The webhook answers the API server.")
+
+
+def policy(facts: Facts, cluster: Cluster) -> Finding:
+    if "policy.yaml" not in facts.installed.config:
+        return Finding("warn", "No installed policy was found.", "Give each command the extender's file with --policy.")
+    try:
+        settings.parse_policy(fields.text(facts.installed.config, "policy.yaml").encode())
+    except Malformed as error:
+        fix = "Correct the chart's `policy` value before a pod restarts, as the extender will not start with it."
+        return Finding("fail", f"The installed policy is bad: {error}", fix)
+    return Finding("ok", "The installed policy is valid.")
+
+
+def autoscalers(facts: Facts, cluster: Cluster) -> Finding:
+    name = _scheduler_name(facts)
+    for container in facts.autoscalers:
+        allowed = _flag(container, "allowed-scheduler-names")
+        if allowed and name not in allowed.split(",") and not _is_webhook_only(facts):
+            fix = f"Add {name} to its --allowed-scheduler-names."
+            return Finding("fail", "cluster-autoscaler cannot see our pods, and may remove their nodes.", fix)
+        variables = {item.get("name"): item.get("value") for item in fields.sections(container, "env")}
+        ignores = _flag(container, "ignore-dra-requests") or variables.get("IGNORE_DRA_REQUESTS") or "true"
+        if "karpenter" in fields.text(container, "image") and ignores.lower() in _TRUE:
+            return Finding("warn", "Karpenter skips every pod that has claims.", "Give it IGNORE_DRA_REQUESTS=false.")
+    return Finding("ok", f"Found {len(facts.autoscalers)} autoscalers in the cluster, and no setting that defeats us.")
+
+
+def _is_webhook_only(facts: Facts) -> bool:
+    return bool(facts.webhook) and not facts.installed.self_managed and "scheduler.yaml" not in facts.installed.config
+
+
+def _scheduler(facts: Facts) -> Json:
+    containers = fields.sections(fields.section(facts.scheduler, "spec"), "containers")
+    return next((container for container in containers if container.get("name") == "kube-scheduler"), {})
+
+
+def _scheduler_config(facts: Facts) -> Json:
+    found = documents.load(fields.text(facts.installed.config, "scheduler.yaml").encode())
+    return fields.section({"scheduler.yaml": next(iter(found), None)}, "scheduler.yaml")
+
+
+def _scheduler_name(facts: Facts) -> str:
+    profile = next(iter(fields.sections(_scheduler_config(facts), "profiles")), {})
+    return fields.text(profile, "schedulerName") or (
+        "default-scheduler" if facts.installed.self_managed else "dra-extender"
+    )
+
+
+def _flag(container: Json, name: str) -> str:
+    """Its values, joined by commas if it is repeated."""
+    line = " ".join(fields.texts(container, "command") + fields.texts(container, "args"))
+    return ",".join(re.findall(rf"--{name}[= ](\S+)", line))
+
+
+def _untried(facts: Facts, cluster: Cluster, scheduler: str) -> Iterator[str]:
+    """A member of a gang may be waiting for the others."""
+    for pod in map(cluster.pods.items.__getitem__, cluster.unbound):
+        ours = pod.attributes.scheduler == scheduler and not pod.attributes.group
+        age = facts.now - datetime.fromisoformat(pod.created).timestamp() if pod.created else 0
+        if ours and pod.pending and pod.pending.failure is None and age > _UNTRIED_SECONDS:
+            yield str(pod)
+
+
+def _sum(facts: Facts, name: str, **labels: str) -> float:
+    samples = (sample for sample in facts.extender_metrics if sample.name == f"dra_extender_{name}")
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())

@@ -1,0 +1,115 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from tests.integration.test_install import apply, container, scheduler_config
+from tests.support import chart
+from tests.support.builders import DATA
+
+DIGEST = "sha256:" + "a" * 64
+EXTRAS = ["webhook.enabled=true", "networkPolicy.enabled=true", "monitoring.dashboard.enabled=true"]
+
+
+def with_values(tmp_path, values, *settings):
+    (path := tmp_path / "values.yaml").write_text(json.dumps(values))
+    return chart.render(*settings, flags=[f"--values={path}"])
+
+
+def test_the_policys_schema_is_current():
+    assert chart.SCHEMA.read_text() == chart.values_schema(), "run `make manifests`"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "extender.obsreve=true",
+        "replica=1",
+        "scheduler.image.tags=1",
+        "admission.validationActions={Deny,Warn}",
+        "policy.quota.enforced=true",
+        "policy.version=2",
+        "policy.health.quarantineFor=5",
+        "policy.reserve.gpu=1",
+        "policy.reserve.cpu=lots",
+        "policy.scoring.strategy=Most",
+        "policy.drivers[0].selector=true",
+        "policy.drivers[0].name=d,policy.drivers[0].nodeAllocatableResources.cpu.maping.deviceMultiplier=1",
+    ],
+)
+def test_a_mistyped_key_or_value_is_refused(setting, capfd):
+    with pytest.raises(subprocess.CalledProcessError):
+        chart.render(setting)
+    assert "schema" in capfd.readouterr().err
+
+
+def test_the_released_values_and_every_key_of_the_policy_are_taken(tmp_path):
+    released = subprocess.run(
+        ["git", "show", "caf45bc:manifests/chart/values.yaml"], cwd=chart.ROOT, capture_output=True
+    )
+    policy = yaml.safe_load((DATA / "policy.yaml").read_text())
+    rendered = with_values(tmp_path, (yaml.safe_load(released.stdout) or {}) | {"policy": policy})
+    assert yaml.safe_load(chart.only(rendered, "ConfigMap")["data"]["policy.yaml"]) == policy
+    check = chart.only(rendered, "Job")
+    assert yaml.safe_load(check["spec"]["template"]["metadata"]["annotations"]["policy"]) == policy
+
+
+@pytest.mark.parametrize(
+    ("version", "tag"), [("1.34", "v1.34.0"), ("1.35.2", "v1.35.2"), ("v1.36.1-gke.100", "v1.36.1")]
+)
+def test_the_schedulers_tag_follows_any_spelling_of_the_version(version, tag):
+    assert container(chart.render(version=version), "kube-scheduler")["image"].endswith(f"/kube-scheduler:{tag}")
+
+
+async def test_the_scheduler_takes_its_settings_and_packs_as_the_policy_does(cluster, tmp_path):
+    scheduler = {
+        "profile": {"percentageOfNodesToScore": 40, "plugins": {"score": {"disabled": [{"name": "ImageLocality"}]}}},
+        "pluginArgs": {"NodeResourcesFit": {"ignoredResources": ["a.example.com/b"]}},
+        "clientConnection": {"qps": 200, "burst": 400},
+        "extraArgs": ["--v=2"],
+    }
+    policy = {"scoring": {"strategy": "MostAllocated"}}
+    rendered = with_values(tmp_path, {"scheduler": scheduler, "policy": policy}, "extender.enabled=false")
+    config = scheduler_config(rendered)
+    assert (config["clientConnection"]["qps"], container(rendered, "kube-scheduler")["command"][-1]) == (200, "--v=2")
+    assert config["profiles"][0]["pluginConfig"][0]["args"]["ignoredResources"] == ["a.example.com/b"]
+    await cluster.cpu_nodes("n1", "n2", "n3")
+    cluster.start_scheduler(config=config | {"leaderElection": {"leaderElect": False}})
+    placed = [await cluster.place(f"p{n}", 2, requests={"memory": "8Gi"}) for n in range(3)]
+    assert len({pod["spec"]["nodeName"] for pod in placed}) == 1
+
+
+async def test_the_optional_objects_and_the_test_pod_are_valid(own_cluster, tmp_path):
+    term = {"matchExpressions": [{"key": "infra", "operator": "Exists"}]}
+    values = {
+        "commonLabels": {"team": 7},
+        "podLabels": {"a": "b", "app.kubernetes.io/name": "other"},
+        "priorityClassName": "high",
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}},
+        "extender": {"image": {"digest": DIGEST}},
+        "policy": {"reserve": {"cpu": 1}},
+    }
+    rendered = with_values(tmp_path, values, *EXTRAS)
+    apply(own_cluster, rendered)
+    for pod in (obj["spec"]["template"] for obj in rendered if obj["kind"] == "Deployment"):
+        labels, spec = pod["metadata"]["labels"], pod["spec"]
+        assert (labels["team"], labels["a"], spec["priorityClassName"]) == ("7", "b", "high")
+        assert spec["containers"][-1]["image"].endswith(f"@{DIGEST}")
+        assert spec["affinity"].keys() == {"nodeAffinity", "podAntiAffinity"}
+    assert {"NetworkPolicy", "Pod", "Job"} <= {obj["kind"] for obj in rendered}
+    (dashboard,) = (obj for obj in rendered if obj["metadata"]["name"] == "dra-extender-dashboard")
+    assert dashboard["data"]["dra-extender.json"] == (chart.MANIFESTS / "grafana-dashboard.json").read_text()
+
+
+def test_the_operators_objects_hold_our_alerts_and_select_both_deployments():
+    rendered = chart.render(
+        "monitoring.podMonitor.enabled=true", "monitoring.prometheusRule.enabled=true", "schedulerName=ours"
+    )
+    alerts = (chart.MANIFESTS / "alerts.yaml").read_text().replace('scheduler="dra-extender"', 'scheduler="ours"')
+    assert chart.only(rendered, "PrometheusRule")["spec"] == yaml.safe_load(alerts)
+    (selected,) = chart.only(rendered, "PodMonitor")["spec"]["selector"]["matchExpressions"]
+    deployments = [obj for obj in chart.render(*EXTRAS) if obj["kind"] == "Deployment"]
+    assert selected["values"] == [obj["spec"]["template"]["metadata"]["labels"][selected["key"]] for obj in deployments]
