@@ -6,7 +6,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test lint soak test-kind loadtest bench manifests image requirements clean
+.PHONY: demo test test-unit lint soak test-kind loadtest bench manifests image requirements clean
 
 demo: $(READY)
 	$(BIN)/dra-extender demo $(ARGS)
@@ -14,6 +14,10 @@ demo: $(READY)
 # Most tests wait on other processes, so more workers than cores still pay.
 test: $(READY)
 	$(BIN)/pytest -q -n 3 $(ARGS)
+
+# Without the released unit tests, which `test` runs as one more test.
+test-unit: $(READY)
+	$(BIN)/pytest -q -n 2 tests/unit -k "not releases_own_unit_tests" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -69,7 +69,7 @@ class Metrics(ProcessMetrics):
         self.uncertain = self._counter(
             "forecast_uncertain",
             "Nodes on which filter could not tell the allocator's pick.",
-            cause=(forecast.SELECTOR, forecast.ORDER, forecast.SEARCH_LIMIT),
+            cause=(forecast.SELECTOR, forecast.ORDER, forecast.SEARCH_LIMIT, forecast.GATE, forecast.UNKNOWN_FIELD),
         )
         self.wakeups = self._counter("wakeups", "Nominations made to wake a waiting pod.")
         self.failed_wakeups = self._counter("wakeup_failures", "Nominations that did not place their pod.")

@@ -1,4 +1,4 @@
-"""The scheduler's own accounting (DRANodeAllocatableResources) and ours must admit the same pods, with the same statuses."""
+"""The scheduler's own alpha accounting and ours must admit the same pods, with the same statuses."""
 
 import random
 

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from itertools import count
 
 import pytest
 import yaml
@@ -217,10 +218,11 @@ async def test_the_admission_policies_keep_other_schedulers_out_of_the_pool(own_
     assert POOL in (await attempt(namespace="team", claims=["c"]))["tolerations"]
     assert (await attempt())["schedulerName"] == "default-scheduler"
     assert await attempt(scheduler=HOME, claims=["c"], tolerations=[POOL])
+    assert await attempt(tolerations=[{"operator": "Exists"}])
     daemon = [{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "1"}]
     refused = [
         {"tolerations": [POOL]},
-        {"tolerations": [{"operator": "Exists"}]},
+        {"tolerations": [{"operator": "Exists"}], "claims": ["c"]},
         {"tolerations": [POOL], "owners": daemon},
         {"scheduler": HOME, "claims": ["c"], "nodeName": "n1"},
     ]
@@ -228,6 +230,17 @@ async def test_the_admission_policies_keep_other_schedulers_out_of_the_pool(own_
     controller = cluster.sandbox.certified("system:serviceaccount:kube-system:daemon-set-controller")
     async with calls.connect(str(cluster.sandbox.write_kubeconfig(controller))) as api:
         assert await attempt(Client(api), daemon, tolerations=[POOL], nodeSelector=LABEL)
+
+
+async def test_the_admission_policy_can_warn_before_it_denies(own_cluster):
+    apply(own_cluster, chart.render("admission.validate=true", "admission.validationActions={Warn,Audit}"))
+    names = (f"p{n}" for n in count())
+
+    async def warned():
+        pod = objects.pod(next(names), claims=["c"], scheduler="default-scheduler")
+        return "must be placed by schedulerName dra-extender" in apply(own_cluster, [pod], strict=False)
+
+    assert await until(warned, "the policy to take effect")
 
 
 def test_the_charts_scheduler_backs_off_unless_told_otherwise():

@@ -1,6 +1,7 @@
 """An operator's questions, put to a cluster of 200 nodes."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from policy.devices.health import Finding
 from policy.devices.pools import unlisted
 from policy.model import label_selectors, matching, quarantines
 from policy.model.fields import Malformed
-from tests.support.builders import DRIVER, allocated, cpu_device, running, with_devices
+from tests.support.builders import DATA, DRIVER, allocated, cpu_device, running, with_devices
 from tests.support.cluster import budget, quota
 
 LONG = "a-node-with-a-name-that-is-much-longer-than-any-terminal-is-wide-" + "x" * 100
@@ -269,3 +270,11 @@ def test_it_is_a_kubectl_plugin_and_completes():
     assert "drain-check" in subprocess.check_output([scripts / "kubectl-dra_extender", "--help"], text=True)
     asking = {"_DRA_EXTENDER_COMPLETE": "bash_complete", "COMP_WORDS": "dra-extender dr", "COMP_CWORD": "1"}
     assert subprocess.check_output([scripts / "dra-extender"], env=asking, text=True) == "plain,drain-check\n"
+
+
+def test_the_manuals_examples_are_what_the_commands_print(offline):
+    manual = (DATA.parents[1] / "docs/commands.md").read_text()
+    examples = re.findall(r"```console\n\$ dra-extender (.*?)\n(.*?)```", manual, re.DOTALL)
+    assert len(examples) == 5
+    for command, shown in examples:
+        assert offline.run(*command.split(), "-f", DATA / "questions.yaml").stdout.startswith(shown)
