@@ -1,5 +1,6 @@
 """What commands print. Names and messages come from users, so none of them can steer the terminal."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -51,7 +52,7 @@ def print_report(report: Json, form: str, as_table: Callable[[Json, bool], None]
     if form == "json":
         print_json(report)
     elif form == "yaml":
-        click.echo(yaml.safe_dump(yaml.load(printable_json(report), yaml.CSafeLoader), sort_keys=False), nl=False)
+        click.echo(yaml.safe_dump(json.loads(printable_json(report)), sort_keys=False), nl=False)
     else:
         as_table(report, form == "wide")
         if "policy" in report:

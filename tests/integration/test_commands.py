@@ -52,8 +52,8 @@ async def test_questions_on_200_nodes_use_the_installed_policy_and_a_tenant_gets
     policy = {"quota": {"enforce": True}}
     await install_policy(cluster, json.dumps({"version": 1, **policy}))
     await cluster.start(policy=policy)
-    first = await cluster.place("first", claimed=3, namespace="team")
-    await cluster.add("second", claimed=3, namespace="team")
+    first = await cluster.place("first", 1, claimed=3, namespace="team")
+    await cluster.add("second", 1, claimed=3, namespace="team")
     await cluster.rejected("second", "QuotaExceeded", "team")
 
     code, said, _ = await cluster.cli("explain", "second", "-n", "team", "--context", "s")
@@ -84,16 +84,15 @@ async def test_questions_on_200_nodes_use_the_installed_policy_and_a_tenant_gets
     code, said, _ = await cluster.cli("explain", "second", kubeconfig=tenant)
     assert (code, "QuotaExceeded: cpu of quota" in said, "No node was judged" in said) == (1, True, True)
     (team,) = json.loads((await cluster.cli("usage", "-o", "json", kubeconfig=tenant))[1])["namespaces"]
-    assert (team["resources"]["cpu"]["claimed"], team["quotas"][0]["used"]) == ("3", "3")
+    assert (team["resources"]["cpu"]["claimed"], team["quotas"][0]["used"]) == ("2", "3")
 
 
 @pytest.mark.gates("beta")
 async def test_doctor_finds_each_fault_gives_its_fix_and_writes_nothing(own_cluster):
     cluster, proxy = own_cluster, await own_cluster.proxy()
-    kubeconfig = cluster.sandbox.write_kubeconfig(server=proxy.tls_url)
 
     async def findings():
-        code, said, _ = await cluster.cli("doctor", "-o", "json", kubeconfig=kubeconfig)
+        code, said, _ = await cluster.cli("doctor", "-o", "json")
         checks = {check["name"]: check for check in json.loads(said)["checks"]}
         assert code == any(check["status"] == "fail" for check in checks.values())
         assert all(bool(check["fix"]) == (check["status"] != "ok") for check in checks.values())
@@ -138,7 +137,8 @@ async def test_doctor_finds_each_fault_gives_its_fix_and_writes_nothing(own_clus
         "known-bugs": "warn" if MINOR == 34 else "ok",
     }
     assert "scheduler.featureGates.DRAConsumableCapacity=true" in after["gates"]["fix"]
-    assert proxy.writes() == []
+    await cluster.cli("doctor", kubeconfig=cluster.sandbox.write_kubeconfig(server=proxy.tls_url))
+    assert (proxy.count("GET", "/leases/"), proxy.writes()) == (1, [])
 
 
 @pytest.mark.gates("beta")

@@ -91,8 +91,10 @@ async def test_the_scheduler_agrees_on_every_case_of_the_cel_libraries(cluster):
     await cluster.create_all([objects.node("n1", labels=LABEL), objects.resource_slice("n1", driver, devices)])
     await cluster.create(objects.device_class(driver))
     cluster.start_scheduler("stock", extenders=[])
-    for n, expression in enumerate([*TRUE, *FAILING]):
-        await cluster.create(objects.claim(f"c{n}", objects.request(driver, selectors=objects.selectors(expression))))
+    requests = [objects.request(driver, selectors=objects.selectors(expression)) for expression in (*TRUE, *FAILING)]
+    made = [cluster.create(objects.claim(f"c{n}", request)) for n, request in enumerate(requests)]
+    assert [str(e) for e in await asyncio.gather(*made, return_exceptions=True) if isinstance(e, Exception)] == []
+    for n in range(len(requests)):
         await cluster.add(f"p{n}", claims=[f"c{n}"], scheduler="stock")
 
     async def decided():
