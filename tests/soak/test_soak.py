@@ -10,7 +10,7 @@ import pytest
 
 from extender.sandbox.client import until
 from tests.soak import workload
-from tests.soak.oracle import Oracle
+from tests.soak.oracle import Oracle, node_of
 from tests.support.sandbox import connected, new_sandbox
 
 SECONDS, SEED = int(os.environ.get("SOAK_SECONDS", "50")), int(os.environ.get("SOAK_SEED", "1"))
@@ -32,7 +32,9 @@ async def test_the_guarantees_hold_and_the_cluster_comes_to_rest(tmp_path):
             await asyncio.gather(load.users(end), load.bad_luck(end))
 
             async def at_rest():
-                return time.monotonic() - oracle.last_write > REST_SECONDS
+                # After the API server's restart, the scheduler's own watch can be silent for longer than that.
+                tried = all(node_of(pod) or pod["status"].get("conditions") for pod in oracle.pods)
+                return tried and time.monotonic() - oracle.last_write > REST_SECONDS
 
             await until(at_rest, "the writes to stop", 240)
             for task in endless:
