@@ -34,7 +34,7 @@ CHECKS = {
 @options.kubeconfig
 @options.context
 @options.policy
-@options.home
+@options.only_home
 @options.output
 def command(names: tuple[str, ...], form: str, **where: str | None) -> None:
     """Check an install, and give the fix for each finding. It changes nothing.

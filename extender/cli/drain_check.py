@@ -22,6 +22,7 @@ _RULED_OUT = "ruled out by the pod's selector, affinity or tolerations"
 @click.command("drain-check")
 @click.argument("names", metavar="NODE...", nargs=-1)
 @options.source
+@options.scope
 @options.selector("The nodes with these labels.")
 @options.output
 def command(names: tuple[str, ...], selector: Selector, form: str, **source: Any) -> None:

@@ -58,13 +58,15 @@ def find_pod(cluster: Cluster, name: str, namespace: str) -> Pod:
 
 def _subject(reading: Reading, name: str, origin: Source) -> Pod:
     """`NS/POD` wins over `KIND/NAME` wherever such a pod exists."""
-    cluster, namespace = reading.cluster, origin.scope or reading.snapshot.namespace
-    prefix, _, bare = name.rpartition("/")
-    kind = None if any(str(pod) == name for pod in cluster.pods.items.values()) else workloads.kind_named(prefix)
+    cluster, (prefix, _, bare) = reading.cluster, name.rpartition("/")
+    pods = set(map(str, cluster.pods.items.values()))
+    kind = None if name in pods else workloads.kind_named(prefix)
+    # From habit, people give `--namespace` for `-n`.
+    namespace = origin.namespace if f"{origin.namespace}/{bare}" in pods else reading.snapshot.namespace
     if kind and kind.name != kinds.POD.name:
         return _pod_of_workload(reading, kind.name, bare, origin.scope)
     name = bare if kind else name
-    return find_pod(cluster, f"{origin.scope}/{name}" if origin.scope and "/" not in name else name, namespace)
+    return find_pod(cluster, f"{origin.scope}/{name}" if origin.scope and "/" not in name else name, namespace or "")
 
 
 def _pod_of_workload(reading: Reading, kind: str, name: str, scope: str | None) -> Pod:

@@ -19,7 +19,7 @@ from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
 
 _NAMESPACED = (kinds.POD, kinds.CLAIM, kinds.TEMPLATE, kinds.QUOTA, kinds.BUDGET)
-_PROGRESS_EVERY = 500
+_PROGRESS_EVERY = 200
 
 
 async def read(source: Source, wanted: Wanted, policy: Policy, named: str) -> Reading:
@@ -29,10 +29,12 @@ async def read(source: Source, wanted: Wanted, policy: Policy, named: str) -> Re
         if not source.policy_file and "policy.yaml" in installed.config:
             policy, named = _installed_policy(installed, wanted.any_policy) or (policy, named)
         policy = policy._replace(enforces_quota=policy.enforces_quota or wanted.counts_quota)
-        homes = [installed.namespace] if source.namespace else [installed.namespace, api.namespace]
+        homes = [installed.namespace, source.namespace or api.namespace]
         cluster, forbidden = Cluster(policy, homes, server.minor), []
         prefix = (wanted.subject or "").rpartition("/")[0]
-        namespace = source.scope or (api.namespace if workloads.kind_named(prefix) else prefix) or api.namespace
+        namespace = (
+            source.scope or ("" if workloads.kind_named(prefix) else prefix) or source.namespace or api.namespace
+        )
         for kind in kinds.BY_NAME.values():
             needed = kind in (*LEDGER_KINDS, *wanted.extra) and (kind is not kinds.QUOTA or policy.enforces_quota)
             if needed and (where := server.path(kind)):

@@ -25,6 +25,7 @@ _ANYONE = kinds.POD.parse({"metadata": {"name": "-"}, "spec": {"priority": -(2**
 @click.command("nodes")
 @click.argument("names", metavar="[NODE]...", nargs=-1)
 @options.source
+@options.scope
 @options.selector("Only nodes with these labels.")
 @click.option("--by", metavar="LABEL", help="Show totals for each value of this label, such as a pool's.")
 @options.output

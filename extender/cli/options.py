@@ -49,15 +49,20 @@ policy = click.option(
     "--policy",
     "policy_file",
     metavar="FILE",
-    help="The policy file. Default: the presets or, for a command that asks a cluster, the installed one.",
+    help="The policy file. Default: the presets or, except for serve and webhook, the cluster's installed one.",
 )
 home = click.option(
     "--namespace",
     metavar="NS",
     help="The extender's own, which holds its policy and placeholder claims. Default: where it is installed.",
 )
+only_home = click.option(
+    "-n", "--namespace", metavar="NS", help="The extender's own namespace. Default: where it is installed."
+)
 context = click.option("--context", metavar="NAME", help="The kubeconfig's context. Default: its current one.")
-scope = click.option("-n", "scope", metavar="NS", help="The namespace of the pods.")
+scope = click.option(
+    "-n", "scope", metavar="NS", help="The namespace to look in, and that of files' objects that name none."
+)
 _files = click.option(
     "-f",
     "--filename",

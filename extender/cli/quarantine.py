@@ -35,7 +35,7 @@ def _seconds(value: str) -> float:
 @options.kubeconfig
 @options.context
 @options.policy
-@options.home
+@options.only_home
 def command(name: str, reason: str, seconds: float | None, **where: str | None) -> None:
     """Take a device out of service, for maintenance.
 

@@ -19,7 +19,7 @@ from policy.model.quarantines import Quarantine
 @options.kubeconfig
 @options.context
 @options.policy
-@options.home
+@options.only_home
 def command(
     name: str, kubeconfig: str | None, policy_file: str | None, namespace: str | None, context: str | None = None
 ) -> None:

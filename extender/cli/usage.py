@@ -24,11 +24,11 @@ from policy.placement.node_info import PodInfo
 def command(names: tuple[str, ...], selector: Selector, form: str, **source: Any) -> None:
     """Show each namespace's requested and claimed resources and devices, against its quotas.
 
-    Only pods that have a node count.
+    Only pods that have a node count. Here --namespace is the same as -n.
     """
     origin = Source(**source)
-    wanted = {*names, *filter(None, [origin.scope])}
-    origin = origin._replace(scope=origin.scope or (names[0] if len(names) == 1 else None))
+    wanted = {*names, *filter(None, [origin.scope, origin.namespace])}
+    origin = origin._replace(scope=min(wanted) if len(wanted) == 1 else None, namespace=None)
     reading = origin.read(Wanted([kinds.QUOTA], partial=True, counts_quota=True))
     cluster = reading.cluster
     by_namespace: dict[str, list[PodInfo]] = {name: [] for name in wanted or dict(cluster.resource_quotas.items.keys())}

@@ -25,13 +25,15 @@ class Installation(NamedTuple):
 
 
 async def find(api: Api, namespace: str | None) -> Installation:
-    """The namespace comes from a ClusterRoleBinding. A tenant could make a ConfigMap of our name, but not that."""
+    """Our ClusterRoleBinding is believed first. A tenant could make a ConfigMap of our name, but not that."""
     binding = await readable(api, calls.path(_BINDING, name=NAME))
     binding = binding or await readable(api, calls.path(_BINDING, name=f"{NAME}-webhook"))
     subject = next(iter(fields.sections(binding, "subjects")), {})
-    namespace = namespace or fields.text(subject, "namespace") or NAME
-    config = await readable(api, calls.path(CONFIG_MAP, namespace, NAME))
-    return Installation(namespace, fields.section(config, "data"), subject.get("kind") == "User")
+    bound, self_managed = fields.text(subject, "namespace"), subject.get("kind") == "User"
+    for candidate in filter(None, (bound, namespace or NAME)):
+        if config := await readable(api, calls.path(CONFIG_MAP, candidate, NAME)):
+            return Installation(candidate, fields.section(config, "data"), self_managed)
+    return Installation(namespace or bound or NAME, {}, self_managed)
 
 
 async def readable(api: Api, where: str, query: Query | None = None) -> Json:

@@ -1,6 +1,10 @@
 """The commands against a real API server: credentials, the installed policy, tenants and `doctor`."""
 
+import asyncio
 import json
+import os
+import pty
+import subprocess
 import sys
 import time
 
@@ -56,7 +60,7 @@ async def test_questions_on_200_nodes_use_the_installed_policy_and_a_tenant_gets
     await cluster.add("second", 1, claimed=3, namespace="team")
     await cluster.rejected("second", "QuotaExceeded", "team")
 
-    code, said, _ = await cluster.cli("explain", "second", "-n", "team", "--context", "s")
+    code, said, _ = await cluster.cli("explain", "second", "--namespace", "team", "--context", "s")
     assert (code, len(said.splitlines()) < 12, f"Policy: the ConfigMap {HOME}/dra-extender." in said) == (1, True, True)
     assert (await cluster.cli("explain", "team/second", "--policy", "/dev/null", "--context", "absent"))[0] == 2
     deployment = workload("Deployment", cpu=3, priorityClassName="high")
@@ -71,6 +75,13 @@ async def test_questions_on_200_nodes_use_the_installed_policy_and_a_tenant_gets
     )
     moves = (await cluster.cli_json("drain-check", first["spec"]["nodeName"]))["moves"]
     assert [move["pod"] for move in moves] == ["team/first"]
+
+    terminal, its_end = pty.openpty()
+    argv = [sys.executable, "-m", "extender", "nodes", "--kubeconfig", cluster.sandbox.kubeconfig]
+    await asyncio.to_thread(subprocess.run, argv, stdout=subprocess.DEVNULL, stderr=its_end, check=True)
+    os.close(its_end)
+    with os.fdopen(terminal, "rb") as shown:
+        assert b"Reading nodes: 200" in shown.read1()
 
     named = {"apiVersion": f"{RBAC}/v1", "metadata": {"name": "tenant", "namespace": "team"}}
     rule = {"apiGroups": ["", "resource.k8s.io"], "resources": ["*"], "verbs": ["get", "list"]}

@@ -1,0 +1,62 @@
+"""The findings that a sandbox cannot give, as it has no pods to reach."""
+
+import pytest
+from prometheus_client.samples import Sample
+
+from extender.cache.cluster import Cluster
+from extender.cli import doctor
+from extender.doctor.facts import Facts
+from extender.kube.installation import Installation
+from extender.sandbox import objects
+from policy.config import settings
+from policy.model import kinds
+
+CALLING = "profiles: [{schedulerName: ours}]\nextenders: [{}]"
+WEBHOOK = {"webhooks": [{"clientConfig": {"caBundle": "eA=="}}]}
+
+
+def finding(check, config=CALLING, pod=None, **facts):
+    cluster = Cluster(settings.parse_policy())
+    if pod:
+        cluster.pods.put("default/p", kinds.POD.parse(pod))
+    installed = Installation("home", {"scheduler.yaml": config} if config else {})
+    (found,) = doctor.run(Facts(installed, 1000, **facts), cluster, (check,))
+    return found["status"], found["message"] + found["fix"]
+
+
+@pytest.mark.parametrize(
+    ("metrics", "status", "text"),
+    [
+        ({"verb_duration_seconds_count": 3, "binds_total": 1}, "ok", "answered 1 binds"),
+        ({"pods_bound_total": 2}, "fail", "bound 2 pods without calling"),
+        ({"observing": 1, "verb_duration_seconds_count": 3}, "warn", "extender.observe=false"),
+        ({"binds_total": 0}, "warn", "not been called yet"),
+    ],
+)
+def test_whether_the_leader_is_called(metrics, status, text):
+    samples = [Sample(f"dra_extender_{name}", {"scheduler": "ours"}, value) for name, value in metrics.items()]
+    found, said = finding("calls", extender_metrics=samples)
+    assert (found, text in said) == (status, True)
+
+
+@pytest.mark.parametrize(("created", "status"), [("00:01:00", "fail"), ("00:16:30", "warn")])
+def test_a_pod_that_the_scheduler_has_long_left_untried_is_a_failure(created, status):
+    pod = objects.pod("p", scheduler="ours")
+    pod["metadata"]["creationTimestamp"] = f"1970-01-01T{created}Z"
+    assert finding("calls", pod=pod)[0] == status
+
+
+def test_the_emergency_exit_is_a_failure_and_a_webhook_alone_needs_no_leader():
+    assert finding("calls", "profiles: [{schedulerName: ours}]")[0] == "fail"
+    assert [finding(check, "", webhook=WEBHOOK)[0] for check in ("leader", "calls", "webhook")] == ["ok"] * 3
+
+
+@pytest.mark.parametrize(("error", "status"), [("no endpoints available", "fail"), ("forbidden", "warn")])
+def test_a_webhook_that_does_not_answer(error, status):
+    assert finding("webhook", webhook=WEBHOOK, webhook_error=error)[0] == status
+
+
+@pytest.mark.parametrize(("value", "status"), [(None, "warn"), ("true", "warn"), ("false", "ok")])
+def test_karpenter_must_not_ignore_claims(value, status):
+    container = {"image": "karpenter/controller:1", "env": [{"name": "IGNORE_DRA_REQUESTS", "value": value}]}
+    assert finding("autoscalers", autoscalers=[container])[0] == status
