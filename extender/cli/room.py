@@ -1,5 +1,6 @@
 """Counts how many pods like one would fit."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -15,6 +16,9 @@ from policy.placement.verdict import Verdict
 
 MAX_PLACEMENTS = 5000
 """Pods with claims are placed one by one, and counting stops here, or at a pick that we cannot foresee."""
+_MAX_PER_NODE = 128
+_MAX_SECONDS = 10
+"""Of processor time. Each pod that shares a claim makes the next one slower to place."""
 
 
 class Room(NamedTuple):
@@ -30,7 +34,9 @@ def measure(trial: WhatIf, pod: Pod, nodes: Iterable[str]) -> Room:
     """Fills the nodes in order. It changes the trial, so it comes last."""
     copies, placed, steps = _copies(trial, pod), 0, 0
     limits: Counter[str] = Counter()
+    until = time.process_time() + _MAX_SECONDS
     for node in nodes:
+        before = placed
         while True:
             copy = next(copies) if placed else pod
             (node_info,) = trial.node_infos(copy, [node])
@@ -43,7 +49,8 @@ def measure(trial: WhatIf, pod: Pod, nodes: Iterable[str]) -> Room:
                 placed += fitting
                 limits[what_if.cause_of(verdict.short_of(resource, resolvable=True))] += 1
                 break
-            if steps == MAX_PLACEMENTS or verdict.cost.doubt not in ("", forecast.ORDER, forecast.GATE):
+            too_long = steps == MAX_PLACEMENTS or placed - before == _MAX_PER_NODE or time.process_time() > until
+            if too_long or verdict.cost.doubt not in ("", forecast.ORDER, forecast.GATE):
                 return Room(placed + 1, {}, complete=False)
             trial.place(copy, node, verdict.cost)
             placed, steps = placed + 1, steps + 1

@@ -17,7 +17,7 @@ async def test_the_stock_scheduler_sells_every_cpu_twice(cluster):
     await cluster.burst(8)
     await cluster.fills({"n1": 32, "n2": 32})
     report = await cluster.cli_json("nodes")
-    cpu = {"allocatable": "16", "requested": "16", "claimed": "16", "free": "-16", "overcommitted": True}
+    cpu = {"allocatable": "16", "requested": "16", "claimed": "16", "free": "-16", "kept": "0", "overcommitted": True}
     assert [node["resources"]["cpu"] for node in report["nodes"]] == [cpu, cpu]
 
 
