@@ -3,37 +3,62 @@
 import os
 import platform
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
 import orjson
 import psutil
 
-from extender.sandbox import binaries
-from loadtest import chart, latency, scale, scheduling, throughput
+from loadtest import chart, files, latency, rig, scale, scheduling, throughput, waiting, webhook
+from loadtest.generator import MIXED, SMALL
+from loadtest.latency import NOOP
+from loadtest.throughput import ALPHA, CONTROL, OURS, STOCK, USUAL, Case
 from policy.model.fields import Json
 
 Parts = dict[str, Callable[[], object]]
 
+_PEERS = (NOOP, CONTROL, OURS, STOCK, ALPHA)
+CASES = {
+    "large": Case("500 large nodes, empty", 500, 600, _PEERS),
+    "small": Case("500 small nodes, empty", 500, 600, types=(SMALL,)),
+    "mixed": Case("500 mixed nodes, 60% full", 500, 600, types=MIXED, full=0.6),
+    "large-5000": Case("5,000 large nodes, empty", 5000, 300, _PEERS),
+    "mixed-5000": Case("5,000 mixed nodes, 60% full", 5000, 300, types=MIXED, full=0.6),
+    "usual": Case("The usual install, 500 large nodes", 500, 600, (STOCK, USUAL)),
+}
+REPEATS = 5
 FULL: Parts = {
-    "throughput": lambda: [throughput.measure(500, 800, repeats=6), throughput.measure(5000, 300, repeats=6)],
+    **{f"throughput-{name}": partial(throughput.measure, case, REPEATS) for name, case in CASES.items()},
     "refusals": lambda: [scheduling.refusals(nodes, repeats=3) for nodes in (20, 200)],
     "waking": lambda: [scheduling.waking(nodes, pods=20) for nodes in (400, 5000)],
+    "freeing": lambda: waiting.freeing(500, (500, 5000), frees=15, rest_seconds=30),
+    "shapes": lambda: waiting.shapes(500, distinct=400, calls=1500),
     "scale": lambda: scale.measure(5000, 150_000, calls=5000),
     "dense": lambda: latency.dense(5000, calls=5000),
+    "webhook": lambda: webhook.measure(5000, pods=1000),
+    "files": lambda: files.measure((100, 1000, 10_000), repeats=3),
 }
 TINY: Parts = {
-    "throughput": lambda: [throughput.measure(12, 60, repeats=1)],
+    "throughput-mixed": lambda: throughput.measure(Case("Tiny", 12, 40, (NOOP, OURS, ALPHA), MIXED, 0.3), repeats=1),
+    "throughput-usual": lambda: throughput.measure(Case("Tiny", 12, 40, (STOCK, USUAL)), repeats=1),
     "refusals": lambda: [scheduling.refusals(5, repeats=1)],
     "waking": lambda: [scheduling.waking(120, pods=2)],
+    "freeing": lambda: waiting.freeing(2, (20,), frees=1, rest_seconds=0.1),
+    "shapes": lambda: waiting.shapes(6, distinct=5, calls=20),
     "scale": lambda: scale.measure(12, 120, calls=20),
     "dense": lambda: latency.dense(6, calls=20),
+    "webhook": lambda: webhook.measure(6, pods=10),
+    "files": lambda: files.measure((3,), repeats=1),
 }
 
 
 @click.command()
 @click.option(
-    "--only", type=click.Choice(list(FULL)), multiple=True, help="Run these parts, and keep the others' results."
+    "--only",
+    type=click.Choice(["throughput", *FULL]),
+    multiple=True,
+    help="Run these parts, and keep the others' results.",
 )
 @click.option("--tiny", is_flag=True, help="Only to show that it works: the figures mean nothing.")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="build/bench", show_default=True)
@@ -47,11 +72,12 @@ def main(only: tuple[str, ...], tiny: bool, out: Path) -> None:
         "memoryGiB": round(psutil.virtual_memory().total / 2**30),
         "architecture": platform.machine(),
         "python": platform.python_version(),
-        "kubernetes": binaries.DEFAULT_VERSION,
+        "kubernetes": rig.VERSION,
     }
-    for name in only or FULL:
+    parts = TINY if tiny else FULL
+    for name in [name for name in parts if not only or {name, name.partition("-")[0]} & set(only)]:
         click.echo(f"Measuring {name}...", err=True)
-        results[name] = _rounded((TINY if tiny else FULL)[name]())
+        results[name] = _rounded(parts[name]())
         click.echo(orjson.dumps({name: results[name]}))
         path.write_bytes(orjson.dumps(results, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
     chart.draw(results, out / "bench.png")

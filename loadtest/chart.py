@@ -5,38 +5,46 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from loadtest.throughput import CONTENDERS, NOOP
+from loadtest.latency import NOOP
+from loadtest.throughput import ALPHA, CONTROL, OURS, STOCK
 from policy.model.fields import Json
 
-_COLOURS = ("#b0b0b0", "#707070", "#1f6fb2")
+_COLOURS = {STOCK: "#c8c8c8", NOOP: "#707070", CONTROL: "#a0a0a0", OURS: "#1f6fb2", ALPHA: "#d9822b"}
 
 
 def draw(results: Json, path: Path) -> None:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    cases = [case for part, case in results.items() if part.startswith("throughput-") and OURS in case["podsPerSecond"]]
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    _throughput(left, results.get("throughput", []))
-    _latency(right, results.get("scale", {}).get("verbs", {}))
+    _rates(left, [case for case in cases if STOCK in case["podsPerSecond"]])
+    _ratios(right, cases)
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
 
-def _throughput(axes: Axes, runs: list[Json]) -> None:
-    for offset, (name, colour) in enumerate(zip(CONTENDERS, _COLOURS, strict=True)):
-        rates = [run["podsPerSecond"][name] for run in runs]
-        whiskers = [[r["median"] - r["min"] for r in rates], [r["max"] - r["median"] for r in rates]]
-        places = [index * 4 + offset for index in range(len(runs))]
-        bars = axes.bar(places, [r["median"] for r in rates], yerr=whiskers, color=colour, label=name, capsize=3)
-        axes.bar_label(bars, fmt="%.1f", label_type="center", color="white")
-    axes.set_xticks([index * 4 + 1 for index in range(len(runs))], [f"{run['nodes']:,} nodes" for run in runs])
-    axes.set_title("Pods per second (median and range)")
+def _rates(axes: Axes, cases: list[Json]) -> None:
+    for offset, name in enumerate((STOCK, NOOP, OURS, ALPHA)):
+        rates = {
+            index: case["podsPerSecond"][name] for index, case in enumerate(cases) if name in case["podsPerSecond"]
+        }
+        places, medians = [index * 5 + offset for index in rates], [rate["median"] for rate in rates.values()]
+        axes.bar_label(axes.bar(places, medians, color=_COLOURS[name], label=name), fmt="%.1f")
+    axes.set_xticks([index * 5 + 1.5 for index in range(len(cases))], [case["name"] for case in cases])
+    axes.set_title("Pods per second (median)")
     axes.legend(frameon=False)
 
 
-def _latency(axes: Axes, verbs: Json) -> None:
-    for pod, found in verbs.items():
-        for name, colour in ((NOOP, _COLOURS[1]), ("full filter", _COLOURS[2]), ("full prioritize", _COLOURS[2])):
-            bars = axes.barh(f"{name.removeprefix('full ')}, {pod} pod", found[name]["p50Us"], color=colour)
-            axes.bar_label(bars, fmt="%.0f", padding=3)
+def _ratios(axes: Axes, cases: list[Json]) -> None:
+    for shift, name in ((-0.12, OURS), (0.12, CONTROL)):
+        points = [
+            (ratio, index + shift)
+            for index, case in enumerate(cases)
+            for ratio in case["ratios"].get(f"{name} to {NOOP}", {}).get("runs", ())
+        ]
+        axes.scatter([x for x, _ in points], [y for _, y in points], color=_COLOURS[name], label=name)
+    axes.axvline(1, color=_COLOURS[NOOP], linewidth=0.8)
+    axes.set_yticks(range(len(cases)), [case["name"] for case in cases])
     axes.invert_yaxis()
-    axes.set_title("Median round trip, µs")
+    axes.set_title("As a share of the no-op's (each repeat)")
+    axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.08), ncols=2)

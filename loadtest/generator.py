@@ -2,7 +2,7 @@
 
 import random
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from extender.sandbox import objects
@@ -24,16 +24,19 @@ class NodeType(NamedTuple):
     gpus: int
 
 
-NODE_TYPES = (NodeType("general", 64, 4, 0), NodeType("compute", 128, 8, 0), NodeType("gpu", 96, 4, 8))
+LARGE = (NodeType("general", 64, 4, 0), NodeType("compute", 128, 8, 0), NodeType("gpu", 96, 4, 8))
 """Eight devices a node on average."""
+SMALL = NodeType("small", 16, 2, 0)
+MIXED = (SMALL, LARGE[0], SMALL, LARGE[1], SMALL, LARGE[2])
 DENSE = NodeType("dense", 128, 2, 0)
 """One device for each CPU."""
 
 
 class Generator:
-    def __init__(self, nodes: int, seed: int = 0, dense: bool = False) -> None:
-        self._chance, self._dense = random.Random(seed), dense
-        self.types = {f"node-{n:05}": DENSE if dense else NODE_TYPES[n % len(NODE_TYPES)] for n in range(nodes)}
+    def __init__(self, nodes: int, seed: int = 0, types: Sequence[NodeType] = LARGE) -> None:
+        self._chance, self._dense = random.Random(seed), DENSE in types
+        self.types = {f"node-{n:05}": types[n % len(types)] for n in range(nodes)}
+        self._has_gpus = not nodes or any(kind.gpus for kind in types)
         self.names = list(self.types)
 
     def hardware(self) -> Iterator[Json]:
@@ -59,23 +62,44 @@ class Generator:
     def running(self, index: int, namespace: str, claims: bool) -> list[Json]:
         """The same, bound to a node in turn and as its kubelet reports it. A claim holds one CPU."""
         turn, position = divmod(index, len(self.names))
-        node, (*claim, pod) = self.names[position], self.pending(index, namespace, claims)
+        return self._bound(self.pending(index, namespace, claims), self.names[position], turn, cpus=1)
+
+    def filler(self, node: str, turn: int, cpus: int, claims: bool) -> list[Json]:
+        """A running pod that takes exactly so many CPUs, by its request or by a claim."""
+        name = f"filler-{node}-{turn}"
+        pod = self.stamped(_pod(name, "fillers", 0, claims))
+        pod["spec"]["containers"] = pod["spec"]["containers"][:1]
+        pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] = "0" if claims else str(cpus)
+        claim = [self.stamped(objects.claim(name, namespace="fillers"))] if claims else []
+        return self._bound([*claim, pod], node, turn, cpus)
+
+    def fill(self, share: float) -> Iterator[Json]:
+        """Four pods on each node, two with a claim where one NUMA node can hold it. Nodes differ by half of `share`."""
+        for node, kind in self.types.items() if share else ():
+            cpus = kind.cpus * share * self._chance.uniform(0.5, 1.5)
+            for turn in range(4):
+                size = max(round(cpus * (turn + 1) / 4) - round(cpus * turn / 4), 1)
+                claims = turn < 2 and size <= kind.cpus // kind.numa_nodes
+                yield from self.filler(node, turn, size, claims)
+
+    def _bound(self, made: list[Json], node: str, turn: int, cpus: int) -> list[Json]:
+        *claim, pod = made
         pod["spec"]["nodeName"] = node
         pod["status"] = self._running_status(pod)
-        if claims:
+        if claim:
             result: Json = {"request": "r", "driver": CPU, "pool": node, "device": f"cpudev{turn % DENSE.cpus:03}"}
             if not self._dense:
                 result["device"] = f"cpudevnuma{turn % self.types[node].numa_nodes:03}"
-                result |= {"shareID": self._uid(), "consumedCapacity": {f"{CPU}/cpu": "1"}}
+                result |= {"shareID": self._uid(), "consumedCapacity": {f"{CPU}/cpu": str(cpus)}}
             here = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
-            claim[0]["spec"]["devices"]["requests"] = [self._request(0, cpus=1)]
+            claim[0]["spec"]["devices"]["requests"] = [self._request(0, cpus)]
             claim[0]["metadata"]["finalizers"] = [PROTECTION]
             claim[0]["status"] = {
                 "allocation": {"devices": {"results": [result]}, "nodeSelector": {"nodeSelectorTerms": [here]}},
                 "reservedFor": [{"resource": "pods", "name": pod["metadata"]["name"], "uid": pod["metadata"]["uid"]}],
             }
             pod["metadata"]["annotations"][claim_statuses.ANNOTATION] = "[]"
-        return [*claim, pod]
+        return made
 
     def population(self, pods: int) -> Iterator[Json]:
         """A third of the pods hold a claim."""
@@ -94,7 +118,7 @@ class Generator:
         if self._dense:
             numa = objects.selectors(f'device.attributes["{CPU}"].numaNodeID == {workload % 2}')
             return objects.request(CPU, cpus or 2 + workload % 3, selectors=numa)
-        if workload % 4 == 3:
+        if workload % 4 == 3 and self._has_gpus:
             large = f'device.capacity["{GPU}"].memory.isGreaterThan(quantity("48Gi"))'
             return objects.request(GPU, selectors=objects.selectors(large))
         return objects.request(CPU, capacity={"requests": {f"{CPU}/cpu": str(cpus or 2 + workload % 3)}})
@@ -132,6 +156,25 @@ class Generator:
         )
         addresses = {"hostIP": "10.0.0.1", "podIP": "10.1.0.1", "qosClass": "Burstable", "startTime": _CREATED}
         return {"phase": "Running", "conditions": list(conditions), "containerStatuses": containers, **addresses}
+
+
+def as_submitted(pod: Json) -> Json:
+    """A pending pod as its author would send it, with no scheduler named."""
+    metadata = {key: value for key, value in pod["metadata"].items() if key not in ("uid", "creationTimestamp")}
+    spec = {key: value for key, value in pod["spec"].items() if key != "schedulerName"}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def with_mappings(setting: Iterable[Json], minor: int) -> Iterator[Json]:
+    """The CPU slices say what their devices are worth, which is all that the in-tree alpha goes by."""
+    key = {"capacityKey": f"{CPU}/cpu"}
+    published: Json = {"nodeAllocatableResources": {"cpu": {"mapping": key | {"capacityMultiplier": "1"}}}}
+    if minor == 36:
+        published = {"nodeAllocatableResourceMappings": {"cpu": key | {"allocationMultiplier": "1"}}}
+    for obj in setting:
+        if obj["kind"] == "ResourceSlice" and obj["spec"]["driver"] == CPU:
+            obj = obj | {"spec": obj["spec"] | {"devices": [device | published for device in obj["spec"]["devices"]]}}
+        yield obj
 
 
 def _condition(kind: str) -> Json:

@@ -13,12 +13,11 @@ from itertools import count
 import orjson
 
 from extender.sandbox.plane import Extender
-from loadtest import rig as rigs
-from loadtest.generator import CPU, GPU, Generator
+from loadtest.generator import CPU, DENSE, GPU, Generator
 from loadtest.rig import Rig
-from loadtest.throughput import NOOP
 from policy.model.fields import Json
 
+NOOP = "no-op"
 SAMPLE = 500
 CHURN_PER_SECOND = 50
 _PROBES = 200
@@ -44,6 +43,13 @@ class Caller:
         self._connection.request("POST", f"/{verb}", body)
         answer = self._connection.getresponse().read()
         return time.perf_counter() - began, answer
+
+    def passing(self, body: bytes) -> tuple[float, list[str]]:
+        """A filter that has to pass some node."""
+        taken, answer = self.call("filter", body)
+        if not (passed := orjson.loads(answer).get("NodeNames")):
+            raise RuntimeError(f"filter passed no node: {answer[:200]!r}")
+        return taken, passed
 
 
 class Probes:
@@ -71,13 +77,11 @@ def compare(noop: Extender, ours: Mapping[str, Extender], bodies: Iterator[bytes
     for _, body in zip(range(calls), bodies, strict=False):
         seconds.setdefault(NOOP, []).append(floor.call("filter", body)[0])
         for name, caller in callers.items():
-            taken, answer = caller.call("filter", body)
-            if not (passed := orjson.loads(answer).get("NodeNames")):
-                raise RuntimeError(f"filter passed no node: {answer[:200]!r}")
+            taken, passed = caller.passing(body)
             seconds.setdefault(f"{name} filter", []).append(taken)
             survivors = orjson.dumps(orjson.loads(body) | {"NodeNames": passed})
             seconds.setdefault(f"{name} prioritize", []).append(caller.call("prioritize", survivors)[0])
-    found = {name: _percentiles(values[int(calls * _WARM_UP) :]) for name, values in seconds.items()}
+    found = {name: percentiles(values[int(calls * _WARM_UP) :]) for name, values in seconds.items()}
     return {
         name: {f"{p}Us": value for p, value in own.items()} | {f"{p}ToNoop": own[p] / found[NOOP][p] for p in own}
         for name, own in found.items()
@@ -86,9 +90,9 @@ def compare(noop: Extender, ours: Mapping[str, Extender], bodies: Iterator[bytes
 
 def dense(nodes: int, calls: int) -> Json:
     """128 devices a node and claims with CEL selectors, while pods with claims come and go."""
-    cluster = Generator(nodes, dense=True)
+    cluster = Generator(nodes, types=(DENSE,))
     probes = Probes(cluster)
-    with rigs.filled([*cluster.hardware(), *cluster.population(nodes * 3), *probes.claims], gates="") as rig:
+    with Rig([*cluster.hardware(), *cluster.population(nodes * 3), *probes.claims], gates="") as rig:
         noop, results = rig.start_noop(), {}
         for name, policy in (("alike", {}), ("unequal", _UNEQUAL)):
             extender = rig.start_ours(policy)
@@ -105,9 +109,9 @@ def _churning(rig: Rig, cluster: Generator, first: int) -> Iterator[None]:
 
     def churn() -> None:
         alive.append(cluster.running(next(indices), "churn", claims=True))
-        rig.put(alive[-1])
+        rig.store.put(alive[-1])
         if len(alive) > CHURN_PER_SECOND:
-            rig.delete(reversed(alive.popleft()))
+            rig.store.delete(reversed(alive.popleft()))
 
     with repeatedly(churn, 1 / CHURN_PER_SECOND):
         yield
@@ -130,6 +134,7 @@ def repeatedly(action: Callable[[], object], pause: float) -> Iterator[None]:
         working.result()
 
 
-def _percentiles(seconds: Sequence[float]) -> dict[str, float]:
+def percentiles(seconds: Sequence[float]) -> dict[str, float]:
+    """In microseconds."""
     cuts = statistics.quantiles(seconds, n=100, method="inclusive")
     return {"p50": cuts[49] * 1e6, "p99": cuts[98] * 1e6}

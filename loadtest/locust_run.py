@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from loadtest import rig as rigs
 from loadtest.generator import Generator
+from loadtest.rig import Rig
 
 
 @click.command()
@@ -22,9 +22,9 @@ from loadtest.generator import Generator
 def main(nodes: int, users: int, seconds: int, noop: bool, report: Path) -> None:
     """Exits 1 on any overcommit or failed call."""
     report.parent.mkdir(parents=True, exist_ok=True)
-    with rigs.filled(Generator(nodes).hardware()) as rig:
-        extender, sandbox = rig.start_noop() if noop else rig.start_ours(), rig.sandbox
-        settings = {"NODES": nodes, "SERVER": sandbox.url, "CA": sandbox.ca, "TOKEN": sandbox.token}
+    with Rig(Generator(nodes).hardware()) as rig:
+        extender = rig.start_noop() if noop else rig.start_ours()
+        settings = {"NODES": nodes, "SERVER": rig.url, "CA": rig.ca, "TOKEN": rig.token}
         # In a process of its own, as importing locust patches the standard library.
         argv = [sys.executable, "-m", "locust", f"--locustfile={Path(__file__).with_name('locustfile.py')}"]
         argv += ["--headless", "--only-summary", f"--host={extender.url}", f"--html={report}", "--stop-timeout=10"]

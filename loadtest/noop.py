@@ -1,5 +1,7 @@
-"""The least that an extender can cost: it returns every node, scores none, and binds."""
+"""The least that an extender or a webhook can cost: it returns every node, scores none, binds, and changes no pod."""
 
+import asyncio
+import ssl
 import sys
 
 import orjson
@@ -32,14 +34,34 @@ async def application(kubeconfig: str) -> web.Application:
     async def readyz(request: web.Request) -> web.Response:
         return web.Response()
 
+    reviews = 0
+
+    async def mutate(request: web.Request) -> web.Response:
+        nonlocal reviews
+        reviews += 1
+        response = {"uid": orjson.loads(await request.read())["request"]["uid"], "allowed": True}
+        return _reply({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+
+    async def metrics(request: web.Request) -> web.Response:
+        return web.Response(text=f"dra_extender_webhook_admissions_total {reviews}")
+
     app = web.Application()
+    app.add_routes([web.post("/mutate", mutate), web.get("/metrics", metrics)])
     app.add_routes([web.post("/filter", filter_nodes), web.post("/prioritize", prioritize), web.post("/bind", bind)])
     app.router.add_get("/readyz", readyz)
     return app
 
 
+async def serve(kubeconfig: str, port: str, tls_port: str = "", pem: str = "") -> None:
+    runner = web.AppRunner(await application(kubeconfig), access_log=None)
+    await runner.setup()
+    if tls_port:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.load_cert_chain(pem)
+        await web.TCPSite(runner, "127.0.0.1", int(tls_port), ssl_context=context).start()
+    await web.TCPSite(runner, "127.0.0.1", int(port)).start()
+    await asyncio.Event().wait()
+
+
 if __name__ == "__main__":
-    _, kubeconfig, port = sys.argv
-    web.run_app(
-        application(kubeconfig), host="127.0.0.1", port=int(port), access_log=None, loop=uvloop.new_event_loop()
-    )
+    uvloop.run(serve(*sys.argv[1:]))

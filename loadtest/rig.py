@@ -1,85 +1,76 @@
-"""A sandbox that is filled through etcd, which takes seconds where the API server would take many minutes."""
+"""A sandbox that starts full, and the programs that a benchmark runs in it."""
 
-import base64
-import http.client
+import os
+import re
 import sys
 import urllib.request
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import islice
+from collections.abc import Iterable
+from pathlib import Path
 
 import orjson
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from extender.sandbox import client
+from extender.sandbox import binaries
 from extender.sandbox.plane import Extender, Sandbox
 from extender.sandbox.processes import Process
 from extender.verbs import configuration
 from loadtest import generator
+from loadtest.etcd import Etcd
 from policy.model.fields import Json
 
-_PER_TRANSACTION = 20
+VERSION = os.environ.get("SANDBOX_KUBERNETES", binaries.DEFAULT_VERSION)
+MINOR = int(VERSION.split(".")[1])
 _START_SECONDS = 900
 
 
-class Rig:
-    def __init__(self, sandbox: Sandbox) -> None:
-        self.sandbox = sandbox
-        self._etcd = http.client.HTTPConnection(sandbox.etcd_url.removeprefix("http://"))
+class Rig(Sandbox):
+    """It has no controller manager: claims are made ahead, and nothing else should use the processor."""
 
-    def put(self, objects: Iterable[Json]) -> None:
-        """The API server reads JSON from etcd as readily as its own protobuf."""
-        remaining = iter(objects)
-        while batch := list(islice(remaining, _PER_TRANSACTION)):
-            puts = [{"requestPut": {"key": _encode(_key(o)), "value": _encode(orjson.dumps(o))}} for o in batch]
-            self._call("txn", {"success": puts})
+    def __init__(self, objects: Iterable[Json], gates: str = generator.GATES) -> None:
+        super().__init__(VERSION, gates)
+        self._objects = objects
 
-    def delete(self, objects: Iterable[Json]) -> None:
-        for obj in objects:
-            self._call("deleterange", {"key": _encode(_key(obj))})
+    def _start_etcd(self) -> None:
+        super()._start_etcd()
+        self.store = Etcd(self.etcd_url)
+        self.store.put(self._objects)
 
-    def restart_apiserver(self) -> None:
-        self.sandbox.apiserver.kill()
-        self.sandbox.apiserver.start()
-        self.sandbox.wait_for_apiserver(_START_SECONDS)
+    def _start_controller_manager(self) -> None:
+        pass
+
+    def wait_for_apiserver(self, seconds: float = _START_SECONDS) -> None:
+        super().wait_for_apiserver(seconds)
 
     def start_ours(self, policy: Json | None = None) -> Extender:
-        path = self.sandbox.write("policy.json", orjson.dumps({"version": 1, **(policy or {})}).decode())
-        extender = self.sandbox.start_extender("--policy", path)
-        extender.wait_until_ready(_START_SECONDS)
-        return extender
+        path = self.write("policy.json", orjson.dumps({"version": 1, **(policy or {})}).decode())
+        return _ready(self.start_extender("--policy", path))
+
+    def start_our_webhook(self) -> Extender:
+        return _ready(self.start_webhook("--scheduler-name=dra-extender"))
 
     def start_noop(self) -> Extender:
-        port = self.sandbox.port()
-        process = self.sandbox.spawn(
-            "noop", [sys.executable, "-m", "loadtest.noop", self.sandbox.kubeconfig, str(port)]
+        """Its verbs are at `metrics_url` and `url` alike."""
+        url = f"http://127.0.0.1:{(port := self.port())}"
+        argv = [sys.executable, "-m", "loadtest.noop", str(self.kubeconfig), str(port)]
+        return _ready(Extender(self.spawn("noop", argv), url, url))
+
+    def start_noop_webhook(self) -> Extender:
+        port, secure = self.port(), self.port()
+        pem = self.write(
+            "noop.pem", self.authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.bytes().decode()
         )
-        noop = Extender(process, f"http://127.0.0.1:{port}", f"http://127.0.0.1:{port}")
-        noop.wait_until_ready()
-        return noop
+        argv = [sys.executable, "-m", "loadtest.noop", str(self.kubeconfig), str(port), str(secure), str(pem)]
+        return _ready(Extender(self.spawn("noop", argv), f"https://127.0.0.1:{secure}", f"http://127.0.0.1:{port}"))
 
-    def start_scheduler(self, extender: Extender | None) -> Process:
+    def schedule_with(self, extender: Extender | None, name: str = "dra-extender") -> Process:
         extenders = [configuration.extender(extender.url)] if extender else []
-        return self.sandbox.start_scheduler(configuration.scheduler("dra-extender", extenders, leader_elect=False))
-
-    def _call(self, verb: str, body: Json) -> None:
-        self._etcd.request("POST", f"/v3/kv/{verb}", orjson.dumps(body))
-        response = self._etcd.getresponse()
-        answer = response.read()
-        if response.status != 200:
-            raise RuntimeError(f"etcd refused {verb}: {answer!r}")
+        return self.start_scheduler(configuration.scheduler(name, extenders, leader_elect=False))
 
 
-@contextmanager
-def filled(objects: Iterable[Json], gates: str = generator.GATES) -> Iterator[Rig]:
-    """With no controller manager: claims are made ahead, and nothing else should use the processor."""
-    with Sandbox(gates=gates) as sandbox:
-        sandbox.controller_manager.kill()
-        sandbox.apiserver.kill()
-        rig = Rig(sandbox)
-        rig.put(objects)
-        rig.restart_apiserver()
-        yield rig
+def _ready(extender: Extender) -> Extender:
+    extender.wait_until_ready(_START_SECONDS)
+    return extender
 
 
 def scrape(extender: Extender) -> bytes:
@@ -93,11 +84,15 @@ def metric(extender: Extender, name: str, **labels: str) -> float:
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
-def _key(obj: Json) -> bytes:
-    plural = client.path_of(obj, named=False).rpartition("/")[2]
-    parts = ["minions" if plural == "nodes" else plural, obj["metadata"].get("namespace"), obj["metadata"]["name"]]
-    return "/".join(["/registry", *filter(None, parts)]).encode()
+def processor_seconds(process: Process) -> float:
+    """Of all its threads, to the nanosecond."""
+    threads = Path(f"/proc/{process.child.pid}/task").glob("*/schedstat")
+    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
 
 
-def _encode(content: bytes) -> str:
-    return base64.b64encode(content).decode()
+def peak_mib(process: Process) -> float:
+    """Its own high-water mark, and what its selector processes add to that now."""
+    status = Path(f"/proc/{process.child.pid}/status").read_text()
+    children = psutil.Process(process.child.pid).children(recursive=True)
+    added = sum(child.memory_full_info().pss for child in children)
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) / 1024 + added / 2**20

@@ -31,14 +31,14 @@ def refusals(nodes: int, repeats: int) -> Json:
     burst = [objects.claim(f"p{n}", objects.request(CPU, 4)) for n in range(0, pods, 2)]
     burst += [objects.pod(f"p{n}", 4) if n % 2 else objects.pod(f"p{n}", claims=[f"p{n}"]) for n in range(pods)]
     refused = 0.0
-    with rigs.filled(map(stamped, hardware), gates="") as rig:
+    with Rig(map(stamped, hardware), gates="") as rig:
         for _ in range(repeats):
-            rig.put(map(stamped, burst))
+            rig.store.put(map(stamped, burst))
             extender = rig.start_ours()
             asyncio.run(_schedule(rig, extender, pods))
             refused += rigs.metric(extender, "binds_total", result="refused")
             extender.process.kill()
-            rig.delete(burst)
+            rig.store.delete(burst)
     return {"nodes": nodes, "bound": pods * repeats, "refused": refused, "share": refused / (pods * repeats + refused)}
 
 
@@ -56,9 +56,9 @@ def waking(nodes: int, pods: int) -> Json:
                 seconds.append(time.monotonic() - began)
             return seconds[1:]  # The first also waited for the scheduler to start.
 
-    with rigs.filled(map(Generator(0).stamped, hardware), gates="") as rig:
-        rig.start_scheduler(rig.start_ours({"reserve": {"cpu": 4}}))
-        return {"nodes": nodes, "seconds": spread(asyncio.run(place(str(rig.sandbox.kubeconfig))))}
+    with Rig(map(Generator(0).stamped, hardware), gates="") as rig:
+        rig.schedule_with(rig.start_ours({"reserve": {"cpu": 4}}))
+        return {"nodes": nodes, "seconds": spread(asyncio.run(place(str(rig.kubeconfig))))}
 
 
 def spread(values: list[float]) -> Json:
@@ -78,7 +78,7 @@ async def bindings(rig: Rig, pods: int) -> AsyncIterator[AsyncIterator[None]]:
                     return
         raise RuntimeError(f"the watch ended after {seen} of {pods} pods")
 
-    async with calls.connect(str(rig.sandbox.kubeconfig)) as api:
+    async with calls.connect(str(rig.kubeconfig)) as api:
         where = "/api/v1/namespaces/default/pods"
         version = (await api.get(where, {"limit": 1}))["metadata"]["resourceVersion"]
         query: calls.Query = {"watch": "true", "fieldSelector": "spec.nodeName!=", "resourceVersion": version}
@@ -88,7 +88,7 @@ async def bindings(rig: Rig, pods: int) -> AsyncIterator[AsyncIterator[None]]:
 
 async def _schedule(rig: Rig, extender: Extender, pods: int) -> None:
     async with bindings(rig, pods) as landings:
-        scheduler = rig.start_scheduler(extender)
+        scheduler = rig.schedule_with(extender)
         async for _ in landings:
             pass
     scheduler.kill()

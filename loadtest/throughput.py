@@ -7,83 +7,138 @@ a control plane of its own, and all but one are suspended, in turns that are sho
 import asyncio
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import psutil
-
+from extender.kube import api as calls
+from extender.sandbox.client import Client
 from extender.sandbox.plane import Extender
 from extender.sandbox.processes import Process
+from loadtest import generator, scheduling, webhook
 from loadtest import rig as rigs
-from loadtest import scheduling
-from loadtest.generator import Generator
+from loadtest.generator import Generator, NodeType
+from loadtest.latency import NOOP
 from loadtest.rig import Rig
 from loadtest.scheduling import spread
+from policy.admission.routing import DEFAULT_SCHEDULER
 from policy.model.fields import Json
 
-STOCK, NOOP, OURS = "stock", "no-op", "dra-extender"
-Start = Callable[[Rig], Extender | None]
-CONTENDERS: Mapping[str, Start] = {STOCK: lambda rig: None, NOOP: Rig.start_noop, OURS: Rig.start_ours}
-TURN_SECONDS = 0.4
+STOCK, CONTROL, OURS, ALPHA, USUAL = "stock", "no-op again", "dra-extender", "in-tree alpha", "usual"
+TURN_SECONDS = 0.25
 _WARM_UP = 0.1
 """The share of each run that is left out, while the scheduler fills its own caches."""
+_EXTENDERS: Mapping[str, Callable[[Rig], Extender]] = {
+    **dict.fromkeys((NOOP, CONTROL), Rig.start_noop),
+    **dict.fromkeys((OURS, USUAL), Rig.start_ours),
+}
 
 
-def measure(nodes: int, pods: int, repeats: int, contenders: Mapping[str, Start] = CONTENDERS) -> Json:
-    cluster = Generator(nodes)
-    hardware = list(cluster.hardware())
-    runs: dict[str, list[_Run]] = {name: [] for name in contenders}
+class Case(NamedTuple):
+    """A cluster, a backlog, and those who race through it. The first is the one that the others are compared with."""
+
+    name: str
+    nodes: int
+    pods: int
+    contenders: Sequence[str] = (NOOP, CONTROL, OURS)
+    types: Sequence[NodeType] = generator.LARGE
+    full: float = 0
+    """The share of the CPUs that is taken at the start, on average."""
+
+    @property
+    def admitted(self) -> bool:
+        """The pods are created through the API server during the race, so that a webhook counts too."""
+        return USUAL in self.contenders
+
+
+def measure(case: Case, repeats: int) -> Json:
+    """The in-tree alpha is left out before Kubernetes 1.36."""
+    cluster = Generator(case.nodes, types=case.types)
+    names = [name for name in case.contenders if name != ALPHA or rigs.MINOR >= 36]
+    setting = [*cluster.hardware(), *cluster.fill(case.full)]
+    runs: dict[str, list[_Run]] = {name: [] for name in names}
     with ExitStack() as stack:
-        planes = [stack.enter_context(rigs.filled(hardware)) for _ in contenders]
+        planes = deque(stack.enter_context(Rig(setting)) for name in names if name != ALPHA)
+        gated = stack.enter_context(_with_gate(setting)) if ALPHA in names else None
         for _ in range(repeats):
-            burst = [obj for n in range(pods) for obj in cluster.pending(n, "default", claims=n % 2 == 0)]
-            for rig, (name, start) in zip(planes, contenders.items(), strict=True):
-                rig.put(burst)
-                runs[name].append(_Run(rig, start(rig), pods))
+            burst = [obj for n in range(case.pods) for obj in cluster.pending(n, "default", claims=n % 2 == 0)]
+            unused = iter(planes)
+            for name in names:
+                runs[name].append(_Run(name, gated if gated and name == ALPHA else next(unused), burst, case))
             asyncio.run(_take_turns([own[-1] for own in runs.values()]))
-            for rig in planes:
-                rig.delete(burst)
-            planes.append(planes.pop(0))
+            planes.rotate()
     rates = {name: [run.rate() for run in own] for name, own in runs.items()}
+    pairs = [(name, names[0]) for name in names[1:]] + [(OURS, ALPHA)] * (ALPHA in names)
     return {
-        "nodes": nodes,
-        "pods": pods,
+        "name": case.name,
+        "nodes": case.nodes,
+        "pods": case.pods,
         "podsPerSecond": {name: spread(values) for name, values in rates.items()},
-        "extenderCpuMsPerPod": {name: spread([run.cpu / pods * 1000 for run in own]) for name, own in runs.items()},
-        "toNoop": {
-            name: spread([own / noop for own, noop in zip(values, rates[NOOP], strict=True)])
-            for name, values in rates.items()
+        "ratios": {f"{a} to {b}": spread([x / y for x, y in zip(rates[a], rates[b], strict=True)]) for a, b in pairs},
+        "cpuMsPerPod": {
+            name: {program: spread([run.cpu_ms[program] for run in own])["median"] for program in own[0].cpu_ms}
+            for name, own in runs.items()
         },
+        "refusedBinds": sum(run.refused for own in runs.values() for run in own),
     }
+
+
+def _with_gate(setting: Sequence[Json]) -> Rig:
+    return Rig(generator.with_mappings(setting, rigs.MINOR), f"{generator.GATES},DRANodeAllocatableResources=true")
 
 
 @dataclass
 class _Run:
     """One burst for one contender, timed by a clock that stands still while it is suspended."""
 
+    name: str
     rig: Rig
-    extender: Extender | None
-    pods: int
-    cpu: float = 0
+    burst: Sequence[Json]
+    case: Case
     bound: list[float] = field(default_factory=list)
-    _own: list[Process] = field(default_factory=list)
+    cpu_ms: dict[str, float] = field(default_factory=dict)
+    """For each pod after the warm-up, by program."""
+    refused: float = 0
+    _extender: Extender | None = None
+    _own: dict[str, Process] = field(default_factory=dict)
+    _warm: dict[str, float] = field(default_factory=dict)
     _elapsed: float = 0
     _resumed: float | None = None
 
+    @property
+    def left_out(self) -> int:
+        """The alpha gets through far fewer pods in the time that the others take."""
+        return 2 if self.name == ALPHA else max(int(self.case.pods * _WARM_UP), 1)
+
     def rate(self) -> float:
-        times = self.bound[int(self.pods * _WARM_UP) :]
+        times = self.bound[self.left_out - 1 :]
         return (len(times) - 1) / (times[-1] - times[0])
 
+    async def prepare(self) -> None:
+        rig = self.rig
+        rig.store.put(obj for obj in self.burst if obj["kind"] != "Pod" or not self.case.admitted)
+        if start := _EXTENDERS.get(self.name):
+            self._extender = start(rig)
+            self._own["extender"] = self._extender.process
+        if self.name == USUAL:
+            self._own["webhook"] = (admitting := rig.start_our_webhook()).process
+            await webhook.register(rig, admitting, "default")
+
     async def perform(self, started: asyncio.Event) -> None:
-        before = self._processor_seconds()
-        async with scheduling.bindings(self.rig, self.pods) as landings:
-            self._own = [self.rig.start_scheduler(self.extender), *([self.extender.process] if self.extender else [])]
+        async with scheduling.bindings(self.rig, self.case.pods) as landings, asyncio.TaskGroup() as group:
+            if self._extender or not self.case.admitted:
+                self._own["scheduler"] = self.rig.schedule_with(self._extender)
+            if self.case.admitted:
+                self._own["default scheduler"] = self.rig.schedule_with(None, DEFAULT_SCHEDULER)
+                group.create_task(self._create_pods())
             self._signal(signal.SIGSTOP)
             started.set()
             async for _ in landings:
                 self.bound.append(self._elapsed + (time.monotonic() - self._resumed if self._resumed else 0))
-        self.cpu = self._processor_seconds() - before
+                if len(self.bound) == self.left_out:
+                    self._warm = self._processor_seconds()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -94,27 +149,59 @@ class _Run:
         self._elapsed, self._resumed = self._elapsed + time.monotonic() - self._resumed, None
 
     def end(self) -> None:
+        pods = len(self.bound) - self.left_out
+        self.cpu_ms = {
+            name: (used - self._warm[name]) / pods * 1000 for name, used in self._processor_seconds().items()
+        }
         self._signal(signal.SIGCONT)
-        for process in self._own:
+        if self._extender and self.name in (OURS, USUAL):
+            self.refused = rigs.metric(self._extender, "binds_total", result="refused")
+        for process in self._own.values():
             process.kill()
+        self.rig.store.delete([*self.burst, webhook.stored_configuration("default")])
+
+    async def _create_pods(self) -> None:
+        """Once the schedulers have started, and no faster than pods are bound, so that both fall in the timed part."""
+        pods = [generator.as_submitted(obj) for obj in self.burst if obj["kind"] == "Pod"]
+        async with calls.connect(str(self.rig.kubeconfig)) as api:
+            client = Client(api)
+
+            async def create(first: int, step: int) -> None:
+                for index in range(first, len(pods), step):
+                    while index >= len(self.bound) + self.left_out:
+                        await asyncio.sleep(0.01)
+                    await client.create(pods[index])
+
+            await asyncio.gather(*(create(first, 4) for first in range(4)))
+
+    def _programs(self) -> dict[str, Process]:
+        return {"etcd": self.rig.etcd, "apiserver": self.rig.apiserver, **self._own}
 
     def _signal(self, number: signal.Signals) -> None:
-        for process in (self.rig.sandbox.etcd, self.rig.sandbox.apiserver, *self._own):
+        for process in self._programs().values():
             process.child.send_signal(number)
 
-    def _processor_seconds(self) -> float:
-        return sum(psutil.Process(self.extender.process.child.pid).cpu_times()[:2]) if self.extender else 0
+    def _processor_seconds(self) -> dict[str, float]:
+        return {name: rigs.processor_seconds(process) for name, process in self._programs().items()}
 
 
 async def _take_turns(runs: Sequence[_Run]) -> None:
+    """The alpha stops when the others have finished, so that all see the same drift."""
+    for run in runs:
+        await run.prepare()
     async with asyncio.TaskGroup() as group:
         tasks = []
         for run in runs:
             tasks.append(group.create_task(run.perform(started := asyncio.Event())))
             await started.wait()
-        while unfinished := [run for run, task in zip(runs, tasks, strict=True) if not task.done()]:
+        while True:
+            unfinished = [run for run, task in zip(runs, tasks, strict=True) if not task.done()]
+            if all(run.name == ALPHA and len(run.bound) > 5 * run.left_out for run in unfinished):
+                break
             for run in unfinished:
                 with run.turn():
                     await asyncio.sleep(TURN_SECONDS)
+        for task in tasks:
+            task.cancel()
     for run in runs:
         run.end()

@@ -18,7 +18,7 @@ from extender.cache.work_queue import WorkQueue
 from policy.accounting import charges, footprint, quota
 from policy.config.settings import Policy
 from policy.devices.pools import Pool
-from policy.model import features, kinds
+from policy.model import features, kinds, quantity
 from policy.model.claim_statuses import ClaimStatus
 from policy.model.claims import Claim, ClaimKey
 from policy.model.classes import DeviceClass, TaintRule
@@ -37,7 +37,7 @@ log = structlog.get_logger()
 
 @dataclass(slots=True)
 class AssumedPod:
-    """A pod that bind has accepted, and that counts on its node before the watches confirm it."""
+    """A pod that bind has accepted or found on a node, and that counts there before the watches confirm it."""
 
     pod_info: PodInfo
     claims_version: int
@@ -119,6 +119,29 @@ class Cluster:
         self.ledger.set_pod(pod_info.pod.uid, pod_info)
         return assumed_pod
 
+    def assume_bound(self, pod: Pod, claims: Mapping[ClaimKey, Claim], now: float) -> None:
+        """Counts a pod that a fresh read has shown on a node, if it takes more than the ledger knows."""
+        cached, counted = self.pods.items.get(pod.uid), self.ledger.pod_infos.get(pod.uid)
+        newest = cached if cached and cached.version >= pod.version else pod
+        own = {key: claim for key in newest.claim_keys() if (claim := claims.get(key) or self.claims.items.get(key))}
+        pod_info = self._pod_info(newest, own)
+        if (
+            not counted
+            or counted.node != pod.node
+            or quantity.largest((counted.total, pod_info.total)) != counted.total
+        ):
+            self.assume(pod_info, max((claim.version for claim in own.values()), default=0)).bound_at = now
+            if newest is cached:  # No event of the pod's own need follow.
+                self._recount(pod.uid)
+
+    def drop_all_but(self, node: str, running: Collection[str], version: int) -> None:
+        """Drops the pods that a fresh list of the node, at this resourceVersion, shows to have ended."""
+        node_info = self.ledger.node_infos.get(node)
+        for uid in list(node_info.holders) if node_info else ():
+            cached = self.pods.items.get(uid)
+            if uid not in running and cached and cached.node and cached.version <= version:
+                self.pods.drop(uid)
+
     def forget(self, uid: str) -> None:
         self.assumed_pods.pop(uid, None)
         self._recount(uid)
@@ -161,7 +184,7 @@ class Cluster:
             if assumed_pod:
                 self.ledger.set_pod(uid, assumed_pod.pod_info)
             else:
-                self.ledger.set_pod(uid, self._pod_info(running) if running else None)
+                self.ledger.set_pod(uid, self._pod_info(running, self.claims.items) if running else None)
             problem = running and self._unreadable_claims and self._claim_problem(running)
         except Exception as error:  # One pod must not keep an event from reaching the others.
             log.exception("could not count a pod", uid=uid)
@@ -174,24 +197,24 @@ class Cluster:
     def _claim_problem(self, pod: Pod) -> str:
         return next(filter(None, map(self._unreadable_claims.get, pod.claim_keys())), "")
 
-    def _pod_info(self, pod: Pod) -> PodInfo:
+    def _pod_info(self, pod: Pod, claims: Mapping[ClaimKey, Claim]) -> PodInfo:
         resources, status = pod.resources, pod.status_resources
         requested = footprint.requested(resources, status, self.minor)
         total = footprint.total(resources, (), status, (), self.minor) if resources.mirrored else requested
         pod_info = PodInfo(pod, pod.node, total, requested, "bound")
         if pod.resize_deferred and status:
             without = replace(pod, resize_deferred=False, status_resources=replace(status, infeasible=True))
-            pod_info.admitted = self._pod_info(without).total
+            pod_info.admitted = self._pod_info(without, claims).total
         if not pod.claims:
             return pod_info
-        if entries := self.entries_of(pod):
+        if entries := charges.of_bound_pod(pod, claims, self.inventory.find):
             recorded = [entry.claim for entry in pod.recorded]
             pod_info.total = footprint.total(resources, entries, status, recorded, self.minor, bound=True)
             if pod.annotation is None:
                 self.unrecorded.add(pod.uid)
         if names := self.policy.class_names:
-            claims = filter(None, map(self.claims.items.get, pod.claim_keys()))
-            counted = ((claim.key, quota.count_devices(claim.spec, claim.results or (), names)) for claim in claims)
+            own = filter(None, map(claims.get, pod.claim_keys()))
+            counted = ((claim.key, quota.count_devices(claim.spec, claim.results or (), names)) for claim in own)
             pod_info.devices = tuple(pair for pair in counted if pair[1])
         return pod_info
 

@@ -24,8 +24,8 @@ from policy.queue.events import Event
 from policy.queue.state import Phase, QueuedPod
 
 _GATHER_SECONDS = 0.05
-_BINDING_SECONDS = 1
-"""How soon to look again at a pod that bind has in hand."""
+_RETRY_SECONDS = 1
+"""How soon to look again at a pod that bind has in hand, or whose victims a relist may have outdated."""
 
 log = structlog.get_logger()
 
@@ -45,6 +45,7 @@ class PendingPodController:
 
     async def reconcile(self, uid: str) -> None:
         pending = self.pending
+        await pending.offer_changed_nodes(uid)
         pending.apply(uid, events.Tick())
         while (queued := pending.queued.get(uid)) and (action := actions.next_action(queued, pending.clock())):
             pod = pending.cluster.pods.items.get(uid)
@@ -53,8 +54,9 @@ class PendingPodController:
             )
             if not pod:
                 return pending.forget(uid)
-            if binding or self.readiness.problem():
-                return pending.add_after(uid, _BINDING_SECONDS)
+            outdated = isinstance(action, actions.CheckVictims) and self.readiness.relisting()
+            if binding or outdated or self.readiness.problem():
+                return pending.add_after(uid, _RETRY_SECONDS)
             try:
                 event = await self.perform(action, pod, queued)
             except ApiError as error:

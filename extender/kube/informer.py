@@ -53,7 +53,7 @@ class Informer:
     query: Query = field(default_factory=dict)
     on_unreadable: Callable[[], None] = lambda: None
     contact: float | None = None
-    """The time of the last event, bookmark or clean end of a watch. None until the first list is in."""
+    """When the last event, bookmark, clean end of a watch or page of a relist came. None during the first list."""
     _current: float = -math.inf
     """The sink is known to hold every change made before this time."""
     _version: int | None = None
@@ -61,6 +61,8 @@ class Informer:
     _wanted: float = -math.inf
     _progress: asyncio.Event = field(default_factory=asyncio.Event)
     _interrupt: asyncio.Timeout | None = None
+    relisting: bool = False
+    """From the start of a relist until the watch has made up for the time that it took. The sink may lack much."""
 
     async def catch_up(self, since: float) -> None:
         """Returns once the sink holds every change made before `since`."""
@@ -93,6 +95,7 @@ class Informer:
         try:
             async with asyncio.timeout(None) as self._interrupt:
                 if self._current >= self._wanted:
+                    seconds = min(seconds, BOOKMARK_SECONDS) if self.relisting else seconds
                     await (self._watch(where, seconds) if where else asyncio.sleep(PROBE_SECONDS))
         except TimeoutError:
             pass
@@ -101,15 +104,21 @@ class Informer:
 
     async def _list(self, where: str | None) -> None:
         began = time.monotonic()
-        self._version = None
+        self._version, self.relisting = None, bool(where) and self.contact is not None
         if where:
-            self._version = await listing.replace(self.api, self.kind, where, self.sink, self.query, self.on_unreadable)
+            self._version = await listing.replace(
+                self.api, self.kind, where, self.sink, self.query, self.on_unreadable, self._page_applied
+            )
             log.info("listed", kind=self.kind.name, objects=len(self.sink.known()))
         else:
             for key in list(self.sink.known()):
                 self.sink.drop(key)
         self._path = where
         self._reached(began)
+
+    def _page_applied(self) -> None:
+        if self.relisting:
+            self.contact = time.monotonic()
 
     async def _overtake(self, where: str) -> bool:
         """A consistent read names a version that is new enough, and we watch until we have seen it.
@@ -147,13 +156,16 @@ class Informer:
         if not events and time.monotonic() - began < 1:
             raise ApiError(0, "the watch ended at once")
         self.contact = time.monotonic()
+        self.relisting &= events > 0
 
     def _handle(self, event: Json) -> None:
         raw = event.get("object")
         if event.get("type") == "ERROR":
             status = fields.section(event, "object")
             raise ApiError(fields.integer(status, "code"), fields.text(status, "message"))
-        if event.get("type") != "BOOKMARK":
+        if event.get("type") == "BOOKMARK":
+            self.relisting = False
+        else:
             listing.apply(self.kind, self.sink, raw, self.on_unreadable, deleted=event.get("type") == "DELETED")
         self.contact = time.monotonic()
         try:

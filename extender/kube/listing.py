@@ -69,6 +69,7 @@ async def replace(
     sink: Sink,
     query: Query | None = None,
     on_unreadable: Callable[[], None] = lambda: None,
+    on_page: Callable[[], None] = lambda: None,
 ) -> int:
     """Makes the sink hold exactly what is listed, and returns the list's resourceVersion."""
     unseen = dict.fromkeys(sink.known())  # The garbage collector would walk a set, but skips a dict of strings.
@@ -81,6 +82,7 @@ async def replace(
             while items:  # Freed one by one, so that the garbage collector has less to walk.
                 await pacer.yield_if_due()
                 unseen.pop(apply(kind, sink, items.pop(), on_unreadable), None)
+            on_page()
     for key in unseen:
         sink.drop(key)
         await pacer.yield_if_due()

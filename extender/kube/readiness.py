@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from extender.kube.informer import Informer
 from extender.kube.lease import LeaseFollower
+from policy.model.kinds import Kind
 
 STALE_SECONDS = 60
 _POLL_SECONDS = 0.05
@@ -41,6 +42,10 @@ class Readiness:
             if now - informer.contact > STALE_SECONDS:
                 return f"dra-extender has lost touch with the API server, and its {informer.kind.plural} are stale"
         return "" if self.informers else "dra-extender is starting"
+
+    def relisting(self) -> list[Kind]:
+        """The kinds of which the cache may lack recent changes, although we go on answering."""
+        return [informer.kind for informer in self.informers if informer.relisting]
 
     def problem(self) -> str:
         """Empty when we may answer verbs and write."""

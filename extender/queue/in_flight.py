@@ -17,11 +17,15 @@ from cachetools import FIFOCache
 from policy.model import quantity
 from policy.model.pods import Pod
 from policy.model.quantity import Amounts
-from policy.placement.node_info import NodeInfo, dominant_size
-from policy.placement.verdict import Verdict
+from policy.placement.node_info import NodeInfo, Scoring, dominant_size
+from policy.placement.verdict import Reason, Verdict
 
 WAIT_SECONDS = 0.1
 MAX_REMEMBERED = 64
+MANY_NODES = 50
+"""Among so many, two pods in flight seldom choose the same one."""
+CAREFUL_BINDS = 1000
+"""After a refusal for lack of room, filter waits among many nodes too, for so many binds. That bounds their share."""
 _USUAL_REQUEST_BYTES = 2**17
 
 
@@ -78,10 +82,12 @@ class InFlightPods:
         self._undecided: dict[str, FilterResult] = {}
         self._decided = asyncio.Event()
         self._last_decision = float("-inf")
+        self._careful_for = 0
 
     def add(self, result: FilterResult) -> None:
         result.began = time.monotonic()
         self.recent[result.pod.uid] = result
+        self._prune(result)
         # If binds have stopped coming, as while a gang assembles, waiting for them would be in vain.
         if result.began - self._last_decision < 10 * WAIT_SECONDS:
             self._undecided[result.pod.uid] = result
@@ -91,10 +97,19 @@ class InFlightPods:
         if self._undecided.pop(uid, None):
             self._decided.set()
 
+    def note_verdict(self, verdict: Verdict) -> None:
+        """Bind's, on a pod that passed filter."""
+        self._careful_for = CAREFUL_BINDS if verdict.reason is Reason.INSUFFICIENT else max(self._careful_for - 1, 0)
+
+    def is_race_unlikely(self, result: FilterResult, scoring: Scoring) -> bool:
+        """True if waiting would cost more than the odd refusal. MostAllocated sends pod after pod to one node."""
+        if self._careful_for or scoring.most_allocated or len(result.names) < MANY_NODES:
+            return False
+        return len(result.options) == len(result.distinct) or len(result.by_node) >= MANY_NODES
+
     def rivals_of(self, result: FilterResult) -> list[str]:
         """The UIDs of the pods in flight that could take the room this one needs on one of its nodes."""
-        oldest = time.monotonic() - 10 * WAIT_SECONDS
-        self._undecided = {uid: f for uid, f in self._undecided.items() if f.began > oldest and uid != result.pod.uid}
+        self._prune(result)
         if not self._undecided:
             return []
         others = self._undecided.values()
@@ -120,3 +135,8 @@ class InFlightPods:
                 return
         for uid in uids:
             self._undecided.pop(uid, None)
+
+    def _prune(self, result: FilterResult) -> None:
+        """Forgets the pod's last attempt, and the pods for which no bind has come."""
+        oldest = time.monotonic() - 10 * WAIT_SECONDS
+        self._undecided = {uid: f for uid, f in self._undecided.items() if f.began > oldest and uid != result.pod.uid}

@@ -4,17 +4,19 @@ import math
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import structlog
 
 from extender.cache.cluster import EVERY_NAMESPACE, Cluster
 from extender.cache.store import Subscribers
 from extender.cache.work_queue import WorkQueue
-from extender.queue.evaluators import Evaluators
+from extender.queue import shapes
+from extender.queue.evaluators import ClaimMissing, Evaluators
 from extender.queue.nominated import NominatedPods
 from extender.queue.refusals import Refusals
 from extender.queue.search import NodeSearch
+from extender.queue.shapes import Place, Shape, ShapeGroups
 from policy.model.claims import Claim, ClaimKey
 from policy.model.pods import Pod
 from policy.placement.verdict import OUR_SUMMARY
@@ -49,6 +51,7 @@ class PendingPods:
         """Claims of PodGroups that are being freed. No member's bind may start meanwhile."""
         self.nomination_failed: Subscribers[[]] = Subscribers()
         self._queued: dict[str, QueuedPod] = {}
+        self._shapes = ShapeGroups()
         self._due: WorkQueue[str] = WorkQueue(cluster.dirty_nodes.wakeup, clock)
         cluster.pending_changed.add(self._pod_changed)
 
@@ -75,6 +78,8 @@ class PendingPods:
             self._queued[uid] = new
             self._due.set_timer(uid, actions.due_at(new, now))
             self._update_hold(uid, old, new)
+            if (new.phase, new.observed.needs) != (old.phase, old.observed.needs):
+                self._shapes.set(self._order(uid), self._shape(uid, new))
 
     def forget(self, uid: str) -> None:
         self.refusals.forget(uid)
@@ -118,17 +123,34 @@ class PendingPods:
     async def wait(self) -> None:
         await self._due.wait()
 
-    def take(self) -> list[str]:
-        """The pods that need a turn, in the scheduler's order, having told each which nodes have changed."""
-        nodes, namespaces = frozenset(self.cluster.dirty_nodes.take()), self.cluster.dirty_namespaces.take()
-        some, every = events.NodesChanged(nodes), events.NodesChanged(None)
-        for uid in list(self._queued) if nodes or namespaces else ():
+    def take(self) -> Iterator[str]:
+        """The pods that need a turn, in the scheduler's order. Which come later depends on the turns before."""
+        nodes, namespaces = sorted(self.cluster.dirty_nodes.take()), self.cluster.dirty_namespaces.take()
+        every = list(self.cluster.ledger.node_infos) if namespaces else []
+
+        def changed(namespace: str) -> list[str]:
+            return every if EVERY_NAMESPACE in namespaces or namespace in namespaces else nodes
+
+        some = events.NodesChanged(frozenset(nodes))
+        for uid in list(self._shapes.alone) if nodes or namespaces else ():
             pod = self.cluster.pods.items.get(uid)
-            if EVERY_NAMESPACE in namespaces or (pod and pod.namespace in namespaces):
-                self.apply(uid, every)
+            if changed(pod.namespace if pod else "") is every:
+                self.apply(uid, events.NodesChanged(None))
             elif nodes:
                 self.apply(uid, some)
-        return sorted(self._due.take(), key=self._order)
+        return self._shapes.round(map(self._order, self._due.take()), changed)
+
+    async def offer_changed_nodes(self, uid: str) -> None:
+        """Tells the pod of those nodes changed in this round that could still serve a pod of its shape."""
+        group, pod = self._shapes.of(uid), self.cluster.pods.items.get(uid)
+        if not (group and group.nodes and pod) or self._queued[uid].offer.rules_out(group.nodes):
+            return
+        # A node that has changed again comes back in the next round, where the first member gets it first.
+        nodes = [node for node in group.nodes if not (group.woken and node in self.cluster.dirty_nodes)]
+        useful = await NodeSearch(self.evaluators, pod, QueuedPod()).from_first_useful(nodes)
+        if self._shapes.of(uid) is group:  # Otherwise it has changed meanwhile, and no longer speaks for the others.
+            group.nodes, group.woken = useful, True
+            self.apply(uid, events.NodesChanged(frozenset(useful)))
 
     def add_after(self, uid: str, seconds: float) -> None:
         if uid in self._queued:
@@ -137,9 +159,16 @@ class PendingPods:
     def due_at(self, uid: str) -> float:
         return self._due.due_at(uid)
 
-    def _order(self, uid: str) -> tuple[int, str, str]:
+    def _order(self, uid: str) -> Place:
         pod = self.cluster.pods.items.get(uid)
-        return (-pod.attributes.priority, pod.created, uid) if pod else (0, "", uid)
+        return Place(-pod.attributes.priority, pod.created, uid) if pod else Place(0, "", uid)
+
+    def _shape(self, uid: str, queued: QueuedPod) -> Shape | None:
+        pod = self.cluster.pods.items.get(uid)
+        with suppress(ClaimMissing):
+            if pod and queued.phase is Phase.UNSCHEDULABLE and uid not in self.refusals:
+                return shapes.shape_of(pod, self.evaluators.claims_of(pod))
+        return None
 
     def _pod_changed(self, uid: str, pod: Pod | None) -> None:
         if not pod:
@@ -174,6 +203,7 @@ class PendingPods:
     def _remove(self, uid: str) -> None:
         if self._queued.pop(uid, None):
             self._due.discard(uid)
+            self._shapes.discard(uid)
             self.nominated.set_evicting(uid, ())
             self.nominated.set(uid, ())
 

@@ -72,6 +72,9 @@ class Refusals:
             and (self._cluster.generation, self._devices(pod, node_info)) == refusal.devices
         }
 
+    def __contains__(self, uid: str) -> bool:
+        return uid in self._by_pod
+
     def forget(self, uid: str) -> None:
         self._by_pod.pop(uid, None)
 

@@ -78,6 +78,20 @@ class NodeSearch:
             return events.SearchPostponed()  # The node has changed since the first step.
         return events.VictimsFound(*self._snapshot(best.node), tuple(victim.uid for victim in best.victims))
 
+    async def from_first_useful(self, nodes: Sequence[str]) -> Sequence[str]:
+        """Leaves out the nodes before the first where the pod fits or could preempt. In doubt, it leaves out none."""
+        try:
+            for start in range(0, len(nodes), _NODES_PER_STEP):
+                some = nodes[start : start + _NODES_PER_STEP]
+                passed, preempts = set(await self._step(partial(self.passing, some))), self.may_preempt()
+                for index, node in enumerate(some, start):
+                    fits = node in passed and await self._step(partial(self.fits, node))
+                    if fits or (preempts and await self._best_plan([node])):
+                        return nodes[index:]
+        except OutOfTime:
+            return nodes
+        return ()
+
     def may_preempt(self) -> bool:
         priority = self._pod.attributes.priority
         lowest = min(self._cluster.ledger.priorities, default=priority)

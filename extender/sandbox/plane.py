@@ -110,7 +110,7 @@ class Sandbox:
         resting = [f"--feature-gates={gates or backoff.FEATURE_GATES}"] if configuration.get("extenders") else []
         return self.spawn(
             "kube-scheduler",
-            [self.bin / "kube-scheduler", f"--config={path}", "--secure-port=0", *resting, *self._gates],
+            [self.bin / "kube-scheduler", f"--config={path}", "--secure-port=0", *self._gates, *resting],
         )
 
     def start_extender(self, *flags: str | Path, kubeconfig: Path | None = None) -> Extender:
@@ -137,6 +137,11 @@ class Sandbox:
     def _start(self) -> None:
         self.directory = Path(tempfile.mkdtemp(prefix="dra-extender-"))
         self._cleanup.callback(shutil.rmtree, self.directory, ignore_errors=True)
+        self._start_etcd()
+        self._start_apiserver()
+        self._start_controller_manager()
+
+    def _start_etcd(self) -> None:
         self.etcd_url, peer = (f"http://127.0.0.1:{self.port()}" for _ in range(2))
         self.etcd = self.spawn(
             "etcd",
@@ -153,7 +158,8 @@ class Sandbox:
             ],
         )
         self.etcd.wait_for(f"{self.etcd_url}/health")
-        self._start_apiserver()
+
+    def _start_controller_manager(self) -> None:
         self.controller_manager = self.spawn(
             "kube-controller-manager",
             [

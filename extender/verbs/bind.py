@@ -12,7 +12,7 @@ from extender.kube import pods as kube_pods
 from extender.kube.errors import ApiError
 from extender.kube.statuses import StatusWriter
 from extender.telemetry import events
-from extender.verbs import bind_check
+from extender.verbs import bind_check, fresh_node
 from extender.verbs.bind_check import Decision
 from extender.verbs.context import Context, Unavailable
 from extender.verbs.wire import Binding
@@ -66,6 +66,8 @@ class Binder:
         """Forgets the assumed pods that were deleted before any watch showed them."""
         while True:
             await asyncio.sleep(CONFIRM_SECONDS / 2)
+            if self._context.readiness.relisting():  # The watch shows nothing meanwhile.
+                continue
             overdue = self._context.pending.clock() - CONFIRM_SECONDS
             for uid, assumed_pod in list(self._cluster.assumed_pods.items()):
                 if assumed_pod.bound_at is not None and assumed_pod.bound_at < overdue:
@@ -96,6 +98,7 @@ class Binder:
         if not context.pending.freeing.isdisjoint(pod.claim_keys()):
             raise Unavailable("a claim of the pod's PodGroup is being freed")
         claims = await bind_check.read_claims(context, pod, node)
+        await fresh_node.confirm(context, node)
 
         # From here until the pod is assumed, nothing awaits.
         context.require_ready()
@@ -105,6 +108,7 @@ class Binder:
         cost = decision.verdict.cost
         self._check_forecast(pod, node, cost)
         context.in_flight.remove(pod.uid)
+        context.in_flight.note_verdict(decision.verdict)
         if decision.verdict.reason:
             return await self._refuse(pod, claims, decision)
         assumed_pod = bind_check.assume(context, pod, claims, decision)

@@ -32,7 +32,8 @@ async def filter_nodes(context: Context, args: ExtenderArgs) -> Json:
         claims = await context.read_claims(pod)  # The cached allocation may be one that bind has just cleared.
         result = assess(context, args, claims, result.spent)
     until = time.monotonic() + in_flight.WAIT_SECONDS
-    while (rivals := context.in_flight.rivals_of(result)) and time.monotonic() < until:
+    unlikely = context.in_flight.is_race_unlikely(result, context.cluster.policy.scoring)
+    while not unlikely and (rivals := context.in_flight.rivals_of(result)) and time.monotonic() < until:
         with context.batcher.flushing():
             await context.in_flight.wait_for_bind(rivals, until)
         result = assess(context, args, claims, result.spent)

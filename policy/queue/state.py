@@ -1,7 +1,7 @@
 """What we know of one pod that we rejected, or whose preemption the scheduler asked us about."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from enum import StrEnum
 from types import MappingProxyType
 from typing import NamedTuple
@@ -59,6 +59,10 @@ class Offer(NamedTuple):
     at: float = -math.inf
     alone: str = ""
     """The nominated node, if the last call was about it alone. The same attempt then calls again, with a sample."""
+
+    def rules_out(self, nodes: Iterable[str]) -> bool:
+        """True if none of these passed the scheduler's own filters."""
+        return self.complete and set(self.nodes).isdisjoint(nodes)
 
 
 class NodeBackoff(NamedTuple):

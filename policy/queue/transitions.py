@@ -154,7 +154,7 @@ def _bound(event: events.Bound, queued: QueuedPod, now: float) -> QueuedPod:
 def _nodes_changed(event: events.NodesChanged, queued: QueuedPod, now: float) -> QueuedPod:
     if queued.phase not in (Phase.UNSCHEDULABLE, Phase.AWAITING_VICTIMS):
         return queued  # Entering either looks at every node.
-    irrelevant = event.nodes is not None and queued.offer.complete and event.nodes.isdisjoint(queued.offer.nodes)
+    irrelevant = event.nodes is not None and queued.offer.rules_out(event.nodes)
     return queued if irrelevant and not queued.holds_room else phases.with_changed(queued, event.nodes)
 
 

@@ -9,6 +9,7 @@ from extender.sandbox import objects
 from extender.sandbox.client import results, until
 from policy.model import claim_statuses, kinds
 from tests.support import proxy as faults
+from tests.support.sandbox import GATE_ON
 from tests.support.status_shapes import keep_shape
 
 
@@ -68,7 +69,7 @@ async def test_bind_makes_one_call_and_one_more_for_each_claim(cluster, proxy):
     await cluster.bind(await cluster.allocated_pod("learns-the-shape", "n2", [0]), "n2")
     for pod, wanted in (
         (await cluster.add("plain", 1), ["POST"]),
-        (await cluster.allocated_pod("c", "n1", [0]), ["GET", "POST"]),
+        (await cluster.allocated_pod("c", "n1", [0]), ["GET", *["PATCH"] * GATE_ON, "POST"]),
     ):
         await asyncio.sleep(0.5)
         await cluster.filter(pod, "n1")

@@ -5,6 +5,7 @@ import asyncio
 from extender.sandbox import objects
 from extender.sandbox.client import until
 from tests.support.cluster import CPU, LABEL
+from tests.support.sandbox import GATE_ON, SHORT_OF_CPU
 from tests.support.scenarios import ANNOTATION
 
 NODES = [f"n{n}" for n in range(10)]
@@ -74,7 +75,7 @@ async def test_a_pod_stays_counted_when_its_device_leaves_the_slice(cluster):
     await cluster.delete(published)
     await cluster.restart_extender()
     await cluster.add("plain", 3)
-    await cluster.rejected("plain", "Insufficient cpu, counting claims")
+    await cluster.rejected("plain", SHORT_OF_CPU)
 
 
 async def test_a_refused_pod_goes_on_to_another_node_without_looping(cluster):
@@ -125,7 +126,7 @@ async def test_a_claim_of_cpus_serves_one_pod(cluster):
         return len(waiting := await cluster.waiting()) == 1 and waiting
 
     (loser,) = await until(one_left, "one pod to be bound")
-    await cluster.rejected(loser, "SharedClaim")
+    await cluster.rejected(loser, "already used by another pod" if GATE_ON else "SharedClaim")
     await cluster.delete(await cluster.pod("a" if loser == "b" else "b"))
     await cluster.bound(loser)
 
@@ -137,7 +138,7 @@ async def test_a_mirrored_claim_is_charged_once(cluster):
     await cluster.place("forgot", claimed=4)
     await cluster.holds("n1", 8)
     await cluster.add("plain", "1m")
-    await cluster.rejected("plain", "Insufficient cpu, counting claims")
+    await cluster.rejected("plain", SHORT_OF_CPU)
 
 
 async def test_plain_pods_prefer_the_node_that_claims_have_not_filled(cluster):

@@ -2,11 +2,14 @@
 
 import asyncio
 
+import pytest
+
 from extender.sandbox import objects
 from extender.sandbox.client import until
 from policy.model import kinds
 from policy.model.pending import PLAN_CONDITION
 from tests.support.cluster import LABEL, QUIET_SECONDS, budget
+from tests.support.sandbox import MINOR
 
 
 def on(node):
@@ -38,7 +41,7 @@ async def allows(cluster, name, disruptions):
 
 async def test_the_lowest_and_fewest_go_and_explain_says_so_first(cluster):
     await cluster.cpu_nodes("n1", "n2", "n3", cpus=4)
-    await cluster.start(policy={"preemption": {"enabled": False}})
+    await cluster.start_without_gate(policy={"preemption": {"enabled": False}})
     await holder(cluster, "mid", 4, "mid", "n1")
     for name in ("half-1", "half-2"):
         await holder(cluster, name, 2, node="n2")
@@ -63,7 +66,7 @@ async def test_the_lowest_and_fewest_go_and_explain_says_so_first(cluster):
 
 async def test_equals_foreigners_and_mirror_pods_stay_and_never_means_never(cluster):
     await cluster.cpu_nodes("n1", "n2", "n3", "n4", cpus=4)
-    await cluster.start()
+    await cluster.start_without_gate()
     cluster.start_scheduler("other", extenders=[])
     await holder(cluster, "equal", 4, "high", "n1")
     await holder(cluster, "foreign", 4, node="n2", scheduler="other")
@@ -115,7 +118,7 @@ async def test_a_node_whose_budget_blocks_part_of_the_plan_is_passed_over(cluste
 
 async def test_a_spent_budget_holds_until_it_allows_again(cluster):
     await cluster.cpu_nodes("n1", cpus=4)
-    await cluster.start()
+    await cluster.start_without_gate()
     await holder(cluster, "guarded", 4, labels={"app": "guarded"})
     await cluster.create(budget("b", {"app": "guarded"}, minAvailable=1))
     await allows(cluster, "b", 0)
@@ -127,7 +130,7 @@ async def test_a_spent_budget_holds_until_it_allows_again(cluster):
 
 async def test_nobody_else_goes_across_a_restart_and_the_room_is_held(cluster):
     await cluster.cpu_nodes("n1", "n2", cpus=4)
-    await cluster.start()
+    await cluster.start_without_gate()
     await holder(cluster, "first", 4)
     await holder(cluster, "second", 4, "mid", "n2")
     await cluster.add("high", 4, priorityClassName="high")
@@ -142,6 +145,21 @@ async def test_nobody_else_goes_across_a_restart_and_the_room_is_held(cluster):
     await finish(cluster, "first")
     assert (await cluster.bound("high"))["spec"]["nodeName"] == "n1"
     assert (await cluster.waiting(), await cluster.terminating()) == (["equal"], [])
+
+
+@pytest.mark.skipif(MINOR < 36, reason="the gate came in 1.36")
+@pytest.mark.gates("gate")
+async def test_with_the_gate_on_the_scheduler_counts_our_statuses_and_preempts_by_itself(cluster):
+    await cluster.cpu_nodes("n1", "n2", cpus=4)
+    await cluster.start()
+    await holder(cluster, "first", 4)
+    await holder(cluster, "second", 4, "mid", "n2")
+    await cluster.add("high", 4, priorityClassName="high")
+    await cluster.evicted("first")
+    assert await cluster.metric("evictions_total") == 0
+    await finish(cluster, "first")
+    assert (await cluster.bound("high"))["spec"]["nodeName"] == "n1"
+    assert await cluster.terminating() == []
 
 
 async def test_the_hold_ends_when_the_preemptor_goes(cluster):

@@ -65,7 +65,7 @@ async def test_scopes_are_honoured_and_a_pod_over_quota_evicts_nobody(cluster):
     await cluster.cpu_nodes("n1", cpus=8, devices=16)
     scope = {"scopeName": "PriorityClass", "operator": "In", "values": ["high"]}
     await limit(cluster, {"cpu": "2"}, scopeSelector={"matchExpressions": [scope]})
-    await cluster.start(policy=ENFORCE)
+    await cluster.start_without_gate(policy=ENFORCE)
     await claimer(cluster, "low", 8, priorityClassName="low")
     await cluster.bound("low", "team")
     await claimer(cluster, "high", 4, priorityClassName="high")

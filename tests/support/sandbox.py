@@ -15,6 +15,7 @@ from extender.sandbox import binaries, objects
 from extender.sandbox.client import path_of, until
 from extender.sandbox.plane import Sandbox
 from extender.verbs import configuration
+from policy.queue import backoff
 from tests.support import chart
 from tests.support.cluster import CPU, ClusterClient, shared_objects
 from tests.support.proxy import Proxy
@@ -29,6 +30,10 @@ TAINT_RULES = "v1alpha3" if MINOR < 36 else "v1beta2" if MINOR == 36 else "v1"
 """The version of DeviceTaintRule that the scheduler reads."""
 ADDED_GATES = os.environ.get("SANDBOX_GATES", "").split()
 """Gates to turn on in every profile."""
+GATE = "DRANodeAllocatableResources"
+GATE_ON = GATE in ADDED_GATES
+"""The API server then keeps the statuses that we write, and the scheduler counts them before it calls us."""
+SHORT_OF_CPU = "Insufficient cpu" if GATE_ON else "Insufficient cpu, counting claims"
 
 _BETA = ["DRAConsumableCapacity", "DRADeviceTaints", "DRAPartitionableDevices", "DRAExtendedResource"]
 _BETA += ["ResourceHealthStatus", *(["DRADeviceTaintRules"] if MINOR > 34 else [])]
@@ -45,7 +50,7 @@ def new_sandbox(profile, flags=()):
             ["GenericWorkload", "GangScheduling", "DRAWorkloadResourceClaims"],
             "scheduling.k8s.io/v1alpha2=true",
         ),
-        "gate": (["DRANodeAllocatableResources"], ""),
+        "gate": ([GATE], ""),
         "mutating": (["MutatingAdmissionPolicy"], "admissionregistration.k8s.io/v1beta1=true"),
     }[profile]
     flags = [*flags, f"--runtime-config={apis}"] if apis else flags
@@ -143,6 +148,11 @@ class SandboxCluster(ClusterClient):
     async def start(self, *flags, **options):
         await self.start_extender(*flags, **options)
         return self.start_scheduler()
+
+    async def start_without_gate(self, **options):
+        """For what we do when only we know that a node is full. A scheduler that counts statuses preempts by itself."""
+        await self.start_extender(**options)
+        return self.start_scheduler(gates=f"{backoff.FEATURE_GATES},{GATE}=false" if GATE_ON else "")
 
     async def call(self, verb, body, extender=None):
         async with self.http.post(f"{(extender or self.extender).url}/{verb}", json=body) as response:

@@ -29,6 +29,9 @@ class AlwaysReady:
     def problem(self):
         return ""
 
+    def relisting(self):
+        return []
+
     async def wait_until_ready(self):
         pass
 
