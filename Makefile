@@ -6,6 +6,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
+# The tests start Python hundreds of times, and would compile our source each time.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-unit lint soak test-kind loadtest bench manifests image requirements clean
 
 demo: $(READY)
@@ -13,7 +16,7 @@ demo: $(READY)
 
 # Most tests wait on other processes, so more workers than cores still pay.
 test: $(READY)
-	$(BIN)/pytest -q -n 3 $(ARGS)
+	$(BIN)/pytest -q -n 7 --dist loadgroup $(ARGS)
 
 # Without the released unit tests, which `test` runs as one more test.
 test-unit: $(READY)

@@ -1,7 +1,23 @@
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+# Go's garbage collector takes a third of a control plane's processor time at its default.
+os.environ.setdefault("GOGC", "800")
+os.environ.setdefault("GOMEMLIMIT", "700MiB")
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gates(profile): the feature gates of the test's control plane")
+    config.addinivalue_line("markers", "long: it takes half a minute or more, so it starts early")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a control plane with gates go to one worker, so that it is started once."""
+    for item in items:
+        if (gates := item.get_closest_marker("gates")) and "own_cluster" not in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(gates.args[0]))
+    items.sort(key=lambda item: (not item.get_closest_marker("long"), item.path.parent.name == "unit"))

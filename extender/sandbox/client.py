@@ -28,12 +28,12 @@ def path_of(obj: Json, named: bool = True, subresource: str = "") -> str:
 
 
 async def until(check: Callable[[], Awaitable[T | None]], what: str, seconds: float = 60) -> T:
-    """The first answer that is true."""
-    deadline = time.monotonic() + seconds
+    """The first answer that is true. It asks less often the longer it has waited."""
+    began = time.monotonic()
     while not (answer := await check()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise SandboxError(f"waited {seconds:g} s for {what}")
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(min(0.1 + waited / 5, 1))
     return answer
 
 

@@ -75,7 +75,7 @@ class Process:
             try:
                 opener.open(url, timeout=5).close()
             except OSError:
-                time.sleep(0.05)
+                time.sleep(0.1)
             else:
                 return
         last = " | ".join(self.log.read_text(errors="replace").strip().splitlines()[-3:])

@@ -64,6 +64,7 @@ async def test_one_of_twelve_is_evicted(cluster, backs_off):
 
 
 @pytest.mark.parametrize("backs_off", [True, False], ids=["with-backoff", "retrying-without-pause"])
+@pytest.mark.long
 async def test_three_urgent_pods_on_150_nodes_evict_three_slow_victims(own_cluster, backs_off):
     cluster = own_cluster
     await fill_with_claims(cluster, 150)
@@ -102,12 +103,14 @@ async def rest_and_then_take_freed_room(cluster, waiting, blocker):
     return calls
 
 
+@pytest.mark.long
 async def test_pods_rest_beside_victims_too_small_to_be_worth_evicting(cluster):
     await fill_with_claims(cluster, 12, [("high", 3), ("low", 1)])
     await cluster.start()
     assert await rest_and_then_take_freed_room(cluster, 5, ["high-n7", "low-n7"]) == 0
 
 
+@pytest.mark.long
 async def test_pods_rest_on_400_nodes_of_which_a_third_are_full_by_requests(own_cluster):
     cluster = own_cluster
     await fill_with_claims(cluster, 267, [("high", 4)])
@@ -192,6 +195,7 @@ async def test_an_abandoned_plan_is_cleared_and_holds_nothing(cluster):
     assert (await cluster.filter(await cluster.pod("small"), "n0"))["NodeNames"] == ["n0"]
 
 
+@pytest.mark.long
 async def test_a_new_server_version_recounts_resized_pods(cluster):
     await cluster.cpu_nodes("n1")
     pod = objects.pod("resizing", 1, nodeName="n1")

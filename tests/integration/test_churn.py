@@ -63,6 +63,7 @@ class History:
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.long
 async def test_no_overcommit_no_eviction_in_vain_and_nobody_waits_who_fits(cluster, seed):
     chance, history = random.Random(seed), History(cluster)
     await cluster.cpu_nodes(*NODES, cpus=CPUS, devices=32)

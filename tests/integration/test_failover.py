@@ -49,6 +49,7 @@ async def start_replica(cluster, name):
     return extender, cluster.start_scheduler(config=config, kubeconfig=kubeconfig)
 
 
+@pytest.mark.long
 async def test_the_leader_is_killed_in_mid_burst_there_and_back(bookmarks, own_cluster):
     cluster, nodes = own_cluster, [f"n{n}" for n in range(12)]
     await cluster.cpu_nodes(*nodes)
@@ -74,8 +75,7 @@ async def test_the_leader_is_killed_in_mid_burst_there_and_back(bookmarks, own_c
     await cluster.fills(dict.fromkeys(nodes, 16))
 
 
-async def test_a_new_leader_catches_up_with_binds_that_its_watch_has_not_shown(own_cluster):
-    cluster = own_cluster
+async def test_a_new_leader_catches_up_with_binds_that_its_watch_has_not_shown(cluster):
     await cluster.cpu_nodes("n1", cpus=8)
     await hand_lease_to(cluster, "a")
     a = await cluster.start_extender(FOLLOW, "--identity=a")
@@ -119,8 +119,7 @@ async def test_a_warm_standby_takes_over_through_its_watches_and_lists_nothing(b
     assert proxy.count("GET", r"\?limit=\d\d") == lists > 0
 
 
-async def test_catching_up_in_one_term_says_nothing_about_the_next(own_cluster):
-    cluster = own_cluster
+async def test_catching_up_in_one_term_says_nothing_about_the_next(cluster):
     await cluster.cpu_nodes("n1", cpus=8)
     await hand_lease_to(cluster, "b")
     proxy, release = await cluster.proxy(), asyncio.Event()

@@ -75,6 +75,7 @@ async def test_410_relists_and_forgets_what_was_deleted_meanwhile(cluster, gone)
     assert proxy.count("GET", r"/v1/pods\?limit") == 2
 
 
+@pytest.mark.long
 async def test_the_api_server_is_killed_in_mid_burst_and_etcd_compacted(own_cluster):
     cluster, sandbox = own_cluster, own_cluster.sandbox
     await cluster.cpu_nodes(*NODES)
@@ -94,6 +95,7 @@ async def test_the_api_server_is_killed_in_mid_burst_and_etcd_compacted(own_clus
     await cluster.logged("too old resource version")
 
 
+@pytest.mark.long
 async def test_a_silent_watch_goes_stale_and_a_quiet_one_does_not(cluster):
     await cluster.cpu_nodes("n1")
     quiet = await cluster.start_extender(ready=False)

@@ -36,6 +36,7 @@ def forecast(cache, case, claims):
 
 @pytest.mark.gates("beta")
 @pytest.mark.timeout(3600)
+@pytest.mark.long
 async def test_the_forecast_names_the_devices_that_the_scheduler_allocates(own_cluster):
     cluster = own_cluster
     cases = [AllocationCase(seed, MINOR) for seed in range(CASES)]

@@ -21,6 +21,7 @@ def test_the_load_test_fails_exactly_when_a_node_is_overcommitted(tmp_path, noop
     assert "/bind" in report.read_text()
 
 
+@pytest.mark.long
 def test_the_benchmarks_write_their_figures_and_chart(tmp_path):
     assert run("loadtest.bench", "--tiny", f"--out={tmp_path}").returncode == 0
     results = json.loads((tmp_path / "bench.json").read_text())

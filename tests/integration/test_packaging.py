@@ -15,7 +15,9 @@ from tests.support.chart import ROOT
 
 SAMPLE = ROOT / "tests/data/samples/example-cpu.yaml"
 NODE = "{apiVersion: v1, kind: Node, metadata: {name: n1}, status: {allocatable: {cpu: 8}}}"
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+ENVIRONMENT = {
+    name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+}
 
 
 def run(*argv, cwd, check=True, **options):
@@ -39,26 +41,35 @@ def from_git(directory):
 
 
 def install(tmp_path, source):
-    (tmp_path / "source").mkdir()
-    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    run("venv/bin/pip", "install", "--no-compile", source(tmp_path / "source"), cwd=tmp_path)
-    return tmp_path / "venv/bin/dra-extender"
+    (directory := tmp_path / source.__name__).mkdir()
+    pip = [sys.executable, "-m", "pip", "--python=venv/bin/python", "install", "--no-compile"]
+    run(*pip, source(directory), cwd=tmp_path)
 
 
-@pytest.mark.parametrize("source", [from_wheel, from_git])
-async def test_an_installed_copy_explains_serves_and_with_the_extra_runs_the_demo(cluster, tmp_path, source):
-    program = await asyncio.to_thread(install, tmp_path, source)
+async def explains_and_serves(program, cluster, tmp_path):
     assert "cpu 3" in run(program, "explain", "cruncher", "-f", SAMPLE, "-f", "-", cwd=tmp_path, input=NODE).stdout
-
     address = f"127.0.0.1:{cluster.sandbox.port()}"
     flags = [f"--kubeconfig={cluster.sandbox.kubeconfig}", f"--listen={address}", "--metrics-listen=127.0.0.1:0"]
-    cluster.processes.append(served := cluster.sandbox.spawn("installed", [program, "serve", *flags], ENVIRONMENT))
+    served = cluster.sandbox.spawn("installed", [program, "serve", *flags], ENVIRONMENT)
     await asyncio.to_thread(served.wait_for, f"http://{address}/readyz")
+    served.kill()
 
+
+@pytest.mark.long
+async def test_an_installed_copy_explains_serves_and_with_the_extra_runs_the_demo(cluster, tmp_path):
+    """From git into an empty environment, and then from a wheel with the extra, in place of that copy."""
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    program = tmp_path / "venv/bin/dra-extender"
+    await asyncio.to_thread(install, tmp_path, from_git)
+    await explains_and_serves(program, cluster, tmp_path)
+    demo = run(program, "demo", cwd=tmp_path, check=False)
+    assert (demo.returncode, "sandbox extra" in demo.stderr) == (2, True)
+
+    run(sys.executable, "-m", "pip", "--python=venv/bin/python", "uninstall", "--yes", "dra-extender", cwd=tmp_path)
+    assert not program.exists()
+    await asyncio.to_thread(install, tmp_path, from_wheel)
+    await explains_and_serves(program, cluster, tmp_path)
     demo = await asyncio.to_thread(run, program, "demo", cwd=tmp_path, check=False)
-    if source is from_git:
-        assert (demo.returncode, "sandbox extra" in demo.stderr) == (2, True)
-        return
     assert demo.returncode == 0, demo.stderr
     assert re.findall(r"(\d+)/16 .*OVERCOMMITTED +(\d+)/16", demo.stdout) == [("32", "16")] * 10
     assert "Insufficient cpu, counting claims" in demo.stdout
@@ -67,7 +78,9 @@ async def test_an_installed_copy_explains_serves_and_with_the_extra_runs_the_dem
     assert "counts 320 CPUs. Its containers request 160." in demo.stdout
 
 
-@pytest.mark.parametrize(("line", "code"), [("Started etcd", 130), ("Press Ctrl-C", 0)])
+@pytest.mark.parametrize(
+    ("line", "code"), [("Started etcd", 130), pytest.param("Press Ctrl-C", 0, marks=pytest.mark.long)]
+)
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, line, code):
     argv = [sys.executable, "-u", "-m", "extender", "demo", "--keep"]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT | {"TMPDIR": str(tmp_path)}) as demo:

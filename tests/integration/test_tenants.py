@@ -92,6 +92,7 @@ def peak_mib(cluster):
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) // 1024
 
 
+@pytest.mark.long
 async def test_no_body_costs_much_more_than_its_size(cluster):
     await cluster.start_extender()
     pod = json.dumps(objects.pod("p", 1)).encode()

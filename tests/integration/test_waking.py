@@ -20,6 +20,7 @@ async def crowd(cluster, count, **free_nodes):
 
 
 @pytest.mark.parametrize("nodes", [400, 5000])
+@pytest.mark.long
 async def test_every_pod_finds_the_one_free_node(own_cluster, nodes):
     cluster = own_cluster
     await crowd(cluster, nodes - 1, free=9)
@@ -65,16 +66,21 @@ async def test_a_failed_nomination_is_cleared_and_not_repeated(cluster):
 
 async def test_the_highest_priorities_are_woken_and_no_more_than_fit(cluster):
     await cluster.cpu_nodes("n1", cpus=8)
-    await cluster.start(policy={"reserve": {"cpu": 8}})
+    scheduler = await cluster.start(policy={"reserve": {"cpu": 8}})
     for name in ("low", "high", "mid"):
         await cluster.add(name, 4, priorityClassName=name)
         await cluster.rejected(name, "counting claims")
+    scheduler.kill()  # A retry of its own could place the pods before we wake them.
     await cluster.restart_extender()
-    cluster.policy_file.write_text("version: 1")  # No event that the scheduler would hear of.
+    cluster.policy_file.write_text("version: 1")
+    await cluster.reaches("wakeups_total", 2)
+    await asyncio.sleep(QUIET_SECONDS)
+    nominated = {pod["metadata"]["name"]: pod["status"].get("nominatedNodeName") for pod in await cluster.pods()}
+    assert nominated == {"high": "n1", "mid": "n1", "low": None}
+    scheduler.start()
     for name in ("high", "mid"):
         await cluster.bound(name)
-    await asyncio.sleep(QUIET_SECONDS)
-    assert (await cluster.waiting(), await cluster.metric("wakeups_total")) == (["low"], 2)
+    assert await cluster.waiting() == ["low"]
 
 
 async def test_room_appears_when_a_pod_ends_or_shrinks_or_a_node_grows(cluster):
@@ -94,6 +100,7 @@ async def test_room_appears_when_a_pod_ends_or_shrinks_or_a_node_grows(cluster):
         await cluster.bound(f"needs-{cpus}")
 
 
+@pytest.mark.long
 async def test_1000_pods_that_fit_nowhere_cause_no_writes_and_are_forgotten(own_cluster):
     cluster = own_cluster
     await crowd(cluster, 120)

@@ -164,6 +164,7 @@ async def inject_sidecars(cluster):
 
 
 @pytest.mark.gates("beta")
+@pytest.mark.long
 async def test_whatever_the_server_admits_without_us_it_admits_with_us(own_cluster):
     cluster, chance = own_cluster, random.Random(1)
     await cluster.create_all(random_pods.CLUSTER)

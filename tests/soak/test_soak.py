@@ -20,6 +20,7 @@ READABLE_HISTORY = ["--storage-media-type=application/json", "--etcd-compaction-
 
 
 @pytest.mark.timeout(SECONDS + 600)
+@pytest.mark.long
 async def test_the_guarantees_hold_and_the_cluster_comes_to_rest(tmp_path):
     chance, oracle = random.Random(SEED), Oracle(workload.CPUS)
     with new_sandbox("health", READABLE_HISTORY) as sandbox:

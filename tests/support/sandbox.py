@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import ssl
-import sys
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -16,7 +15,7 @@ from extender.sandbox.client import path_of, until
 from extender.sandbox.plane import Sandbox
 from extender.verbs import configuration
 from policy.queue import backoff
-from tests.support import chart
+from tests.support import chart, forking
 from tests.support.cluster import CPU, ClusterClient, shared_objects
 from tests.support.proxy import Proxy
 
@@ -39,6 +38,18 @@ _BETA = ["DRAConsumableCapacity", "DRADeviceTaints", "DRAPartitionableDevices", 
 _BETA += ["ResourceHealthStatus", *(["DRADeviceTaintRules"] if MINOR > 34 else [])]
 
 
+class FrugalSandbox(Sandbox):
+    """It starts our own commands as forks, and keeps the servers' idle threads from spinning."""
+
+    def spawn(self, name, argv, env=None):
+        if list(argv[: len(forking.COMMAND)]) == forking.COMMAND:
+            process = forking.ForkedProcess(list(map(str, argv)), self.write(f"{name}.log", ""))
+            self._cleanup.callback(process.kill)
+            return process
+        one_thread = name in ("etcd", "kube-apiserver", "kube-controller-manager")
+        return super().spawn(name, argv, os.environ | {"GOMAXPROCS": "1"} if one_thread else env)
+
+
 def new_sandbox(profile, flags=()):
     """`default` has no gate set. `beta` has what 1.37 has on by default."""
     gates, apis = {
@@ -55,7 +66,7 @@ def new_sandbox(profile, flags=()):
     }[profile]
     flags = [*flags, f"--runtime-config={apis}"] if apis else flags
     controllers = ("deployment", "replicaset") if profile == "workloads" else ()
-    return Sandbox(VERSION, ",".join(f"{gate}=true" for gate in {*gates, *ADDED_GATES}), flags, controllers)
+    return FrugalSandbox(VERSION, ",".join(f"{gate}=true" for gate in {*gates, *ADDED_GATES}), flags, controllers)
 
 
 class SandboxCluster(ClusterClient):
@@ -215,11 +226,12 @@ class SandboxCluster(ClusterClient):
         await until(there, f"the log to say {text}")
 
     async def cli(self, *args, kubeconfig=None):
-        argv = [sys.executable, "-m", "extender", *args, "--kubeconfig", kubeconfig or self.sandbox.kubeconfig]
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(*argv, stdout=pipe, stderr=pipe)
-        out, err = await process.communicate()
-        return process.returncode, out.decode(), err.decode()
+        out, err = self.sandbox.write("stdout", ""), self.sandbox.write("stderr", "")
+        child = forking.Child([*args, "--kubeconfig", kubeconfig or self.sandbox.kubeconfig], out, err)
+        try:
+            return await asyncio.to_thread(child.wait), out.read_text(), err.read_text()
+        finally:
+            child.kill()
 
     async def cli_json(self, *args):
         _, out, err = await self.cli(*args, "-o", "json")

@@ -122,6 +122,7 @@ CORRECTED = {
 
 
 @pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.long
 def test_the_releases_own_unit_tests_pass(release, tmp_path):
     archive = subprocess.run(["git", "archive", release, "tests", "pyproject.toml"], cwd=ROOT, capture_output=True)
     if archive.returncode:
