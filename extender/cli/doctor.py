@@ -1,6 +1,7 @@
 """`doctor`: checks an install from end to end."""
 
 import asyncio
+from typing import Any
 
 import click
 
@@ -36,12 +37,12 @@ CHECKS = {
 @options.policy
 @options.only_home
 @options.output
-def command(names: tuple[str, ...], form: str, **where: str | None) -> None:
+def command(names: tuple[str, ...], form: str, **where: Any) -> None:
     """Check an install, and give the fix for each finding. It changes nothing.
 
     Exits 1 if a check fails.
     """
-    source = Source((), where["kubeconfig"], where["policy_file"], where["namespace"], where["context"])
+    source = Source(**where)
     reading = source.read(Wanted([kinds.TAINT_RULE], any_policy=True))
     checks = run(asyncio.run(_gather(source)), reading.cluster, names)
     output.print_report({"checks": checks, "policy": reading.policy}, form, _print)

@@ -82,7 +82,7 @@ def _print(report: Json, wide: bool) -> None:
             entry["from"],
             entry.get("to", "STRANDED"),
             *([output.pairs(entry["requests"])] if wide else []),
-            [f"{cause} ({count} node{'s' * (count > 1)})" for cause, count in entry.get("causes", {}).items()],
+            output.with_node_counts(entry.get("causes", {})),
         )
         for entry in (*report["stranded"], *report["moves"])
     ]

@@ -49,7 +49,7 @@ def _conclusions(report: Json, eligible: list[Json]) -> list[str]:
 
 
 def _counted(causes: dict[str, int]) -> str:
-    return "; ".join(f"{cause} ({count} node{'s' * (count > 1)})" for cause, count in causes.items())
+    return "; ".join(output.with_node_counts(causes))
 
 
 def _grouped(nodes: list[Json]) -> list[list[Json]]:

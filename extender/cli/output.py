@@ -104,3 +104,7 @@ def _sort_key(cell: str) -> tuple[int, int, str]:
     with suppress(ValueError):
         return 0, quantity.parse(cell.removeprefix("-")) * (-1 if cell.startswith("-") else 1), ""
     return 1, 0, cell
+
+
+def with_node_counts(causes: dict[str, int]) -> list[str]:
+    return [f"{cause} ({count} node{'s' * (count > 1)})" for cause, count in causes.items()]

@@ -3,16 +3,16 @@
 import asyncio
 import math
 import time
+from typing import Any
 
 import click
 
 from extender.cli import devices, options, output
 from extender.cli.snapshot import Reading, Source, Wanted
-from extender.controllers.quarantine import uses_taint_rules
+from extender.controllers.quarantine import new_location
 from extender.kube import api as calls
 from extender.kube import quarantines as objects
 from extender.kube.discovery import Server
-from extender.kube.quarantines import Location
 from extender.telemetry import events
 from policy.config import schema
 from policy.devices import health
@@ -36,14 +36,14 @@ def _seconds(value: str) -> float:
 @options.context
 @options.policy
 @options.only_home
-def command(name: str, reason: str, seconds: float | None, **where: str | None) -> None:
+def command(name: str, reason: str, seconds: float | None, **where: Any) -> None:
     """Take a device out of service, for maintenance.
 
     Pods that hold it keep running. Run it again to change the reason or the end.
     """
     if not 0 < len(reason.strip()) <= _MAX_REASON:
         raise output.Failure(f"--reason needs 1 to {_MAX_REASON} characters")
-    source = Source((), where["kubeconfig"], where["policy_file"], where["namespace"], where["context"])
+    source = Source(**where)
     reading = source.read(Wanted([kinds.TAINT_RULE]))
     described = devices.describe_all(reading.cluster)
     device = devices.find_device(described, name)
@@ -56,8 +56,7 @@ def command(name: str, reason: str, seconds: float | None, **where: str | None) 
 
 async def _start(source: Source, reading: Reading, record: Record) -> None:
     cluster, rules = reading.cluster, reading.snapshot.taint_rules
-    by_rule = uses_taint_rules(cluster.policy.quarantine_method, Server(cluster.minor, rules))
-    location = Location(rules, "") if rules and by_rule else Location(kinds.CLAIM, reading.home)
+    location = new_location(cluster.policy.quarantine_method, Server(cluster.minor, rules), reading.home)
     async with calls.connect(source.kubeconfig, source.context) as api:
         uid = None
         for found in cluster.health.quarantines_of(record.device):

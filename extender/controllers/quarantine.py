@@ -31,6 +31,12 @@ def uses_taint_rules(method: str, server: Server) -> bool:
     return bool(served) and (method == "TaintRule" or (method == "Auto" and served == kinds.TAINT_RULE))
 
 
+def new_location(method: str, server: Server, namespace: str) -> Location:
+    """Where a quarantine that begins now is kept."""
+    by_rule = server.taint_rules if uses_taint_rules(method, server) else None
+    return Location(by_rule, "") if by_rule else Location(kinds.CLAIM, namespace)
+
+
 @dataclass
 class Quarantiner:
     """The controller that starts, renews and ends quarantines."""
@@ -115,13 +121,7 @@ class Quarantiner:
             await self._maintain(found)
 
     async def _start(self, record: Record, afresh: bool) -> None:
-        server = self.discovery.server
-        by_rule = uses_taint_rules(self.cluster.policy.quarantine_method, server)
-        location = (
-            Location(server.taint_rules, "")
-            if server.taint_rules and by_rule
-            else Location(kinds.CLAIM, self.namespace)
-        )
+        location = new_location(self.cluster.policy.quarantine_method, self.discovery.server, self.namespace)
         uid = await objects.create(self.api, location, record)
         if uid:
             self._announce(location, uid, record, started=True)

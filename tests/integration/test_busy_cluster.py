@@ -134,7 +134,7 @@ async def test_the_lowest_priority_goes_whether_requests_or_claims_fill_its_node
 
 async def test_the_preempt_verb_counts_the_schedulers_victims_against_the_budget(cluster):
     await cluster.cpu_nodes("n1", cpus=8)
-    await cluster.start()
+    await cluster.start_without_gate()
     await cluster.run(await cluster.place("g1", 4, priorityClassName="low", labels={"app": "g"}))
     await holder(cluster, "g2", 4, labels={"app": "g"})
     await cluster.create(budget("b", {"app": "g"}, minAvailable=1))

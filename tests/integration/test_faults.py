@@ -14,7 +14,7 @@ from extender.sandbox.client import path_of, until
 from policy.model import kinds
 from tests.support import proxy as faults
 from tests.support.cluster import CPU
-from tests.support.sandbox import HOME, LEAST_PRIVILEGED
+from tests.support.sandbox import HOME, LEAST_PRIVILEGED, SHORT_OF_CPU
 
 NODES = ["n1", "n2", "n3"]
 FULL = dict.fromkeys(NODES, 16)
@@ -192,7 +192,7 @@ async def test_a_driver_restarts_and_publishes_again(cluster):
     await cluster.reaches("devices", 0, driver=CPU)
     await cluster.add("too-large", 5)
     await cluster.add("claimer", claimed=4)
-    await cluster.rejected("too-large", "Insufficient cpu, counting claims")
+    await cluster.rejected("too-large", SHORT_OF_CPU)
     pool = {"name": "n1", "generation": 2, "resourceSliceCount": 1}
     await cluster.create(objects.resource_slice("n1", CPU, published["spec"]["devices"], pool=pool))
     await cluster.fills({"n1": 8})

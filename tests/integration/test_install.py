@@ -15,7 +15,7 @@ from extender.verbs import configuration
 from policy.queue import backoff
 from tests.support import chart
 from tests.support.cluster import LABEL
-from tests.support.sandbox import HOME, MINOR
+from tests.support.sandbox import HOME, MINOR, SHORT_OF_CPU
 
 SELF_MANAGED = chart.MANIFESTS / "self-managed"
 POOL = {"key": "dra-extender/pool", "operator": "Exists", "effect": "NoSchedule"}
@@ -162,7 +162,7 @@ async def test_the_self_managed_install_extends_the_default_scheduler(own_cluste
     await cluster.cpu_nodes("n1", cpus=5)  # The applied copy of the static pod lands here too.
     await cluster.place("claimer", claimed=4, scheduler="default-scheduler")
     await cluster.add("plain", 1, scheduler="default-scheduler")
-    await cluster.rejected("plain", "counting claims")
+    await cluster.rejected("plain", SHORT_OF_CPU)
 
 
 async def test_kubeadm_applies_the_patch(cluster, tmp_path):

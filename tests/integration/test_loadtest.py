@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from loadtest import bench
 from tests.support.chart import ROOT
 
 
@@ -25,6 +26,9 @@ def test_the_load_test_fails_exactly_when_a_node_is_overcommitted(tmp_path, noop
 def test_the_benchmarks_write_their_figures_and_chart(tmp_path):
     assert run("loadtest.bench", "--tiny", f"--out={tmp_path}").returncode == 0
     results = json.loads((tmp_path / "bench.json").read_text())
-    assert results.keys() == {"machine", "throughput", "refusals", "waking", "scale", "dense"}
+    assert results.keys() == {"machine", *bench.TINY}
+    assert results["throughput-usual"]["ratios"]["usual to stock"]["median"] > 0
+    assert (results["webhook"]["mirrored"] > 0, results["freeing"]["sizes"][0]["woken"] > 0) == (True, True)
+    assert results["scale"]["relist"]["filters"]["errors"] == 0
     assert results["scale"]["sizes"]["full"]["objects"]["pods"] == 120
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")

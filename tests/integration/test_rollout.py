@@ -46,7 +46,7 @@ async def test_observing_stands_in_no_pods_way_while_its_cache_is_unusable(clust
 async def test_the_policy_reloads_and_a_bad_one_keeps_the_old(cluster):
     await cluster.cpu_nodes("n1")
     await cluster.start(policy={})
-    await cluster.place("p", claimed=2)
+    await cluster.allocated_pod("p", "n1", [0, 1], nodeName="n1")  # A status entry of ours would fix its cost.
     await cluster.holds("n1", 2)
     cpu_device = "{cpu: {mapping: {deviceMultiplier: 3}}}"
     good = f"version: 1\ndrivers: [{{name: {CPU}, nodeAllocatableResources: {cpu_device}}}]"

@@ -126,7 +126,7 @@ async def test_no_body_costs_much_more_than_its_size(cluster):
 
 async def test_the_selector_process_ends_with_us_and_is_replaced_if_it_dies(cluster):
     await cluster.cpu_nodes("n1", cpus=4)
-    await cluster.start()
+    await cluster.start_without_gate()
     extender = psutil.Process(cluster.extender.process.child.pid)
     for child in extender.children(recursive=True):
         child.kill()

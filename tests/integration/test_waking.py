@@ -85,7 +85,7 @@ async def test_the_highest_priorities_are_woken_and_no_more_than_fit(cluster):
 
 async def test_room_appears_when_a_pod_ends_or_shrinks_or_a_node_grows(cluster):
     await cluster.cpu_nodes("n1", cpus=8)
-    await cluster.start()
+    await cluster.start_without_gate()
     holder, plain = await cluster.place("holder", claimed=4), await cluster.place("plain", 4)
     smaller = {"spec": {"containers": [{"name": "app", "resources": {"requests": {"cpu": "1"}}}]}}
     changes = {
