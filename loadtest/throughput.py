@@ -27,7 +27,7 @@ from policy.admission.routing import DEFAULT_SCHEDULER
 from policy.model.fields import Json
 
 STOCK, CONTROL, OURS, ALPHA, USUAL = "stock", "no-op again", "dra-extender", "in-tree alpha", "usual"
-TURN_SECONDS = 0.25
+TURN_SECONDS = 0.5
 _WARM_UP = 0.1
 """The share of each run that is left out, while the scheduler fills its own caches."""
 _EXTENDERS: Mapping[str, Callable[[Rig], Extender]] = {

@@ -240,7 +240,8 @@ class Cluster:
 
     def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
         key = new.key if new else old.key if old else ("", "")
-        if (old and old.results) != (new and new.results) or (old and old.quarantine) != (new and new.quarantine):
+        reallocated = (old and (old.results, old.spec)) != (new and (new.results, new.spec))
+        if reallocated or (old and old.quarantine) != (new and new.quarantine):
             for claim, present in ((old, False), (new, True)):
                 if claim and claim.results:
                     self.inventory.count_uses(claim, present, bool(self.health.owned(claim.quarantine)))
@@ -249,7 +250,8 @@ class Cluster:
         self.health.claim_changed(key, old, new)
         for uid in self.users.get(key, ()):
             pod = self.pods.items[uid]
-            self._recount(uid)
+            if reallocated:
+                self._recount(uid)
             if pod.reports:
                 self.health.pod_changed(uid, pod)
             if uid in self.unbound:

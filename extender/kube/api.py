@@ -8,6 +8,7 @@ import time
 import urllib.request
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -31,6 +32,8 @@ _RELOAD_GAP_SECONDS = 1
 _MAX_DEPTH = 100
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+"?)*+(?:([\[{])|([\]}])|\Z)', re.DOTALL)
 
+_quote = lru_cache(256)(partial(quote, safe=""))
+
 Query = dict[str, str | int]
 
 
@@ -39,7 +42,7 @@ def path(kind: Kind, namespace: str = "", name: str = "", subresource: str = "")
     parts += [kind.version, *(["namespaces", namespace] if namespace else []), kind.plural, name, subresource]
     if {".", ".."} & {namespace, name}:
         raise ApiError(404, f"no {kind.name} can be called {namespace}/{name}")
-    return "".join(f"/{quote(part, safe='')}" for part in parts if part)
+    return "/" + "/".join([_quote(part) for part in parts if part])
 
 
 class Api:

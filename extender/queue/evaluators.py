@@ -78,6 +78,7 @@ class Evaluators:
         grouped = [claim.key for claim in claims if pod.attributes.group]
         members = {key: member.name for key in grouped for member in cluster.placed_users(key, pod)[:1]}
         wanted = demand.demand_of(pod, claims, cluster.extended, binding, members)
+        exact = exact and bool(wanted.claims or wanted.backed)
         likeness = None if exact else wanted.likeness()
         estimator = self._estimators.get((cluster.generation, likeness)) if likeness else None
         if not estimator:
@@ -85,8 +86,10 @@ class Evaluators:
             estimator = CostEstimator(wanted, inputs, self._forecast_cache(wanted.new_claims(), exact))
             if likeness:
                 self._estimators[cluster.generation, likeness] = estimator
-        promised = {hold.pod.uid: hold for hold in self._nominated.against(pod)}
-        quota_lines = cluster.quotas.quota_lines(pod, promised.values())
+        quota_lines = []
+        if cluster.quotas.limit(pod.namespace):
+            promised = {hold.pod.uid: hold for hold in self._nominated.against(pod)}
+            quota_lines = cluster.quotas.quota_lines(pod, promised.values())
         return Evaluator(estimator, quota_lines, {} if binding else self._refusals.known(pod))
 
     def _forecast_cache(self, new_claims: NewClaims, exact: bool) -> ForecastCache:

@@ -8,13 +8,14 @@ import asyncio
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 
 from cachetools import FIFOCache
 
 from policy.model import quantity
+from policy.model.caches import BoundedDict
 from policy.model.pods import Pod
 from policy.model.quantity import Amounts
 from policy.placement.node_info import NodeInfo, Scoring, dominant_size
@@ -27,6 +28,7 @@ MANY_NODES = 50
 CAREFUL_BINDS = 1000
 """After a refusal for lack of room, filter waits among many nodes too, for so many binds. That bounds their share."""
 _USUAL_REQUEST_BYTES = 2**17
+_MAX_PASSED = 2000
 
 
 @dataclass
@@ -42,10 +44,13 @@ class FilterResult:
     spent: float = 0
     """The seconds that the verdicts took."""
     request_bytes: int = 0
+    first_attempt: bool = False
+    """No attempt to place the pod came before, and its claims had no allocation."""
+    options: list[Verdict] = field(init=False)
+    """The distinct verdicts that pass."""
 
-    @property
-    def options(self) -> list[Verdict]:
-        return [verdict for verdict in self.distinct if verdict.reason is None]
+    def __post_init__(self) -> None:
+        self.options = [verdict for verdict in self.distinct if verdict.reason is None]
 
     @cached_property
     def largest_total(self) -> Amounts:
@@ -60,13 +65,16 @@ class FilterResult:
 
     def narrowed(self) -> "FilterResult":
         """To the nodes that passed."""
+        if len(self.options) == len(self.distinct):
+            return self
         passed = [verdict.reason is None for verdict in self.verdicts]
         names, node_infos, verdicts = (
             compress(self.names, passed),
             compress(self.node_infos, passed),
             compress(self.verdicts, passed),
         )
-        return FilterResult(self.pod, list(names), list(node_infos), list(verdicts), self.options)
+        lists = (list(names), list(node_infos), list(verdicts))
+        return FilterResult(self.pod, *lists, self.options, self.began, self.spent, self.request_bytes)
 
 
 def _weight(result: FilterResult) -> int:
@@ -83,11 +91,15 @@ class InFlightPods:
         self._decided = asyncio.Event()
         self._last_decision = float("-inf")
         self._careful_for = 0
+        self._passed: BoundedDict[str, None] = BoundedDict(_MAX_PASSED)
 
     def add(self, result: FilterResult) -> None:
         result.began = time.monotonic()
         self.recent[result.pod.uid] = result
-        self._prune(result)
+        result.first_attempt &= result.pod.uid not in self._passed
+        self._passed[result.pod.uid] = None
+        if len(self._undecided) > MAX_REMEMBERED:
+            self._prune(result)
         # If binds have stopped coming, as while a gang assembles, waiting for them would be in vain.
         if result.began - self._last_decision < 10 * WAIT_SECONDS:
             self._undecided[result.pod.uid] = result
@@ -101,11 +113,9 @@ class InFlightPods:
         """Bind's, on a pod that passed filter."""
         self._careful_for = CAREFUL_BINDS if verdict.reason is Reason.INSUFFICIENT else max(self._careful_for - 1, 0)
 
-    def is_race_unlikely(self, result: FilterResult, scoring: Scoring) -> bool:
+    def is_race_unlikely(self, passing: FilterResult, scoring: Scoring) -> bool:
         """True if waiting would cost more than the odd refusal. MostAllocated sends pod after pod to one node."""
-        if self._careful_for or scoring.most_allocated or len(result.names) < MANY_NODES:
-            return False
-        return len(result.options) == len(result.distinct) or len(result.by_node) >= MANY_NODES
+        return not (self._careful_for or scoring.most_allocated) and len(passing.names) >= MANY_NODES
 
     def rivals_of(self, result: FilterResult) -> list[str]:
         """The UIDs of the pods in flight that could take the room this one needs on one of its nodes."""

@@ -1,5 +1,6 @@
 """The owner of every waiting pod's state."""
 
+import asyncio
 import math
 import re
 import time
@@ -51,7 +52,7 @@ class PendingPods:
         """Claims of PodGroups that are being freed. No member's bind may start meanwhile."""
         self.nomination_failed: Subscribers[[]] = Subscribers()
         self._queued: dict[str, QueuedPod] = {}
-        self._shapes = ShapeGroups()
+        self._shapes, self._enlisted = ShapeGroups(), asyncio.Event()
         self._due: WorkQueue[str] = WorkQueue(cluster.dirty_nodes.wakeup, clock)
         cluster.pending_changed.add(self._pod_changed)
 
@@ -76,6 +77,7 @@ class PendingPods:
             self._remove(uid)
         elif new is not old or isinstance(event, events.Tick):
             self._queued[uid] = new
+            self._enlisted.set()
             self._due.set_timer(uid, actions.due_at(new, now))
             self._update_hold(uid, old, new)
             if (new.phase, new.observed.needs) != (old.phase, old.observed.needs):
@@ -121,6 +123,10 @@ class PendingPods:
             self.freeing.remove(claim.key)
 
     async def wait(self) -> None:
+        """On a busy cluster nodes change all the time, which matters only while a pod waits."""
+        while not self._queued:
+            self._enlisted.clear()
+            await self._enlisted.wait()
         await self._due.wait()
 
     def take(self) -> Iterator[str]:

@@ -10,7 +10,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-GATHER_SECONDS = 0.1
+GATHER_SECONDS = 0.4
+"""The longest that a bind is held back."""
+_QUIET_SECONDS = 0.1
+"""With no filter for this long, the backlog is over."""
 _BACKLOG_SECONDS = 0.25
 
 
@@ -18,20 +21,20 @@ class BindBatcher:
     """Holds binds back for a moment during a backlog, and then lets them go together."""
 
     def __init__(self) -> None:
-        self._backlog_until = -math.inf
+        self._last_filter = -math.inf
         self._released: asyncio.Event | None = None
         self._flushes = 0
 
     def note_backlog(self) -> None:
         """A filter has come while a bind was still unanswered."""
-        self._backlog_until = time.monotonic() + _BACKLOG_SECONDS
+        self._last_filter = time.monotonic()
 
     async def join(self) -> None:
-        if self._flushes or time.monotonic() > self._backlog_until:
+        if self._flushes or time.monotonic() > self._last_filter + _BACKLOG_SECONDS:
             return
         if not self._released or self._released.is_set():
             self._released = asyncio.Event()
-            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._released.set)
+            self._release_later(self._released, time.monotonic() + GATHER_SECONDS)
         await self._released.wait()
 
     @contextmanager
@@ -44,3 +47,13 @@ class BindBatcher:
             yield
         finally:
             self._flushes -= 1
+
+    def _release_later(self, released: asyncio.Event, latest: float) -> None:
+        def check() -> None:
+            now = time.monotonic()
+            if now >= min(latest, self._last_filter + _QUIET_SECONDS):
+                released.set()
+            elif not released.is_set():
+                self._release_later(released, latest)
+
+        asyncio.get_running_loop().call_later(min(_QUIET_SECONDS, latest - time.monotonic()), check)

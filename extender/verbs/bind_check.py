@@ -1,11 +1,13 @@
 """Bind's first half: learns what the pod was really given, and judges it."""
 
 import asyncio
+from contextlib import suppress
 from typing import NamedTuple
 
 from extender.cache.cluster import AssumedPod
 from extender.kube import claims as kube_claims
 from extender.kube import pods as kube_pods
+from extender.queue.evaluators import ClaimMissing
 from extender.verbs.context import Context, Unavailable
 from extender.verbs.wire import Binding
 from policy.accounting import footprint
@@ -41,9 +43,12 @@ async def read_pod(context: Context, binding: Binding) -> Pod:
 
 
 async def read_claims(context: Context, pod: Pod, node: str) -> list[Claim]:
-    """From the server: a cached allocation may be the last attempt's."""
+    """From the server, if a cached allocation may be an earlier attempt's."""
+    if not pod.claims:
+        return []
     extended = _uses_extended_claim(context, pod, node)
-    claims = await context.read_claims(pod, extended)
+    cached = None if extended else _from_only_attempt(context, pod)
+    claims = cached or await context.read_claims(pod, extended)
     if any(_is_contested(context, pod, claim) for claim in claims):
         # Two pods that reserved one claim together would refuse each other for ever. The first outwaits the second.
         await asyncio.sleep(_RIVAL_SECONDS)
@@ -58,6 +63,18 @@ async def read_claims(context: Context, pod: Pod, node: str) -> list[Claim]:
             if await kube_claims.is_published(context.api, result.device, node) and not find(result.device).listed:
                 raise Unavailable(f"device {result.device} has not reached dra-extender's cache yet")
     return claims
+
+
+def _from_only_attempt(context: Context, pod: Pod) -> list[Claim] | None:
+    """The cached claims, if the watch has shown them reserved for this pod alone, which has been tried only once."""
+    filter_result = context.in_flight.recent.get(pod.uid)
+    if not (filter_result and filter_result.first_attempt) or pod.attributes.group or context.readiness.relisting():
+        return None
+    with suppress(ClaimMissing):
+        claims = context.evaluators.claims_of(pod)
+        if all(claim.results is not None and [c.uid for c in claim.consumers] == [pod.uid] for claim in claims):
+            return claims
+    return None
 
 
 def decide(context: Context, pod: Pod, claims: list[Claim], node: str) -> Decision:
@@ -111,8 +128,7 @@ def allocated_twice(context: Context, pod: Pod, claims: list[Claim]) -> list[Dev
 
 def _uses_extended_claim(context: Context, pod: Pod, node: str) -> bool:
     cluster = context.cluster
-    node_info = cluster.ledger.node_infos.get(node)
-    offered = node_info.node.allocatable if node_info else {}
+    offered = cluster.nodes.items[node].allocatable if node in cluster.nodes.items else {}
     return any(name in cluster.extended and not offered.get(name) for name in footprint.total(pod.resources))
 
 

@@ -31,20 +31,32 @@ async def filter_nodes(context: Context, args: ExtenderArgs) -> Json:
     if not result.options and any(claim.results is not None for claim in claims):
         claims = await context.read_claims(pod)  # The cached allocation may be one that bind has just cleared.
         result = assess(context, args, claims, result.spent)
-    until = time.monotonic() + in_flight.WAIT_SECONDS
-    unlikely = context.in_flight.is_race_unlikely(result, context.cluster.policy.scoring)
-    while not unlikely and (rivals := context.in_flight.rivals_of(result)) and time.monotonic() < until:
-        with context.batcher.flushing():
-            await context.in_flight.wait_for_bind(rivals, until)
-        result = assess(context, args, claims, result.spent)
+    passing = result.narrowed()
+    if not context.in_flight.is_race_unlikely(passing, context.cluster.policy.scoring):
+        result = await _after_rivals(context, args, claims, result)
+        passing = result.narrowed()
 
     if result.options:
-        context.in_flight.add(result)
+        untried = pod.pending is not None and pod.pending.failure is None
+        passing.first_attempt = untried and all(claim.results is None for claim in claims)
+        context.in_flight.add(passing)
         pending.apply(pod.uid, events.Passed())
     elif args.names:
         pending.apply(pod.uid, events.Rejected(args.names, pod.pending.nominated if pod.pending else ""))
     count(context, result)
-    return _reply(context, args, result)
+    return _reply(context, args, result, passing.names)
+
+
+async def _after_rivals(
+    context: Context, args: ExtenderArgs, claims: Sequence[Claim], result: FilterResult
+) -> FilterResult:
+    """Waits for the binds that could take the room that the pod needs, and judges it again after each."""
+    until = time.monotonic() + in_flight.WAIT_SECONDS
+    while (rivals := context.in_flight.rivals_of(result)) and time.monotonic() < until:
+        with context.batcher.flushing():
+            await context.in_flight.wait_for_bind(rivals, until)
+        result = assess(context, args, claims, result.spent)
+    return result
 
 
 async def prioritize(context: Context, args: ExtenderArgs) -> list[Json]:
@@ -60,7 +72,6 @@ def _just_filtered(context: Context, args: ExtenderArgs) -> FilterResult | None:
     if not result or result.pod is not args.pod or time.monotonic() - result.began > _REUSE_SECONDS:
         return None
     context.cluster.ledger.recompute()
-    result = result if len(result.names) == len(args.names) else result.narrowed()
     return result if result.names == args.names else None
 
 
@@ -97,20 +108,15 @@ def _unknown_names(args: ExtenderArgs, result: FilterResult) -> list[str]:
     return [] if len(result.names) == len(args.names) else sorted(set(args.names).difference(result.names))
 
 
-def _reply(context: Context, args: ExtenderArgs, result: FilterResult) -> Json:
+def _reply(context: Context, args: ExtenderArgs, result: FilterResult, passed: list[str]) -> Json:
     """Only the node where victims are leaving is called resolvable, which keeps the scheduler from evicting elsewhere.
 
     Any other has passed the scheduler's own filters, so its preemption would find no victim there. It would fail
     with the nodes in random order, and each new message requeues the pod.
     """
-    passed, failed = result.names, dict.fromkeys(_unknown_names(args, result), UNKNOWN_NODE)
-    if len(result.options) < len(result.distinct):
-        passed = []
-        for name, verdict in zip(result.names, result.verdicts, strict=True):
-            if verdict.reason is None:
-                passed.append(name)
-            else:
-                failed[name] = verdict.summary
+    failed = dict.fromkeys(_unknown_names(args, result), UNKNOWN_NODE)
+    if len(passed) < len(result.names):
+        failed |= {name: v.summary for name, v in zip(result.names, result.verdicts, strict=True) if v.reason}
     queued = context.pending.queued.get(args.pod.uid)
     clearing = (
         {queued.node: failed.pop(queued.node)} if queued and queued.is_preempting and queued.node in failed else {}

@@ -26,7 +26,7 @@ KEYS = {
         *("PodName", "PodNamespace", "PodUID", "Node"),
     )
 }
-_parse_pod = fields.shared(2)(pods.parse_pod)
+_last_pod: list[tuple[Json, Pod]] = []
 """Prioritize is sent the pod that filter has just been sent."""
 
 
@@ -103,7 +103,7 @@ def parse_args(body: bytes | LargeBody) -> ExtenderArgs:
 
 def _parse_args(body: bytes | LargeBody) -> ExtenderArgs:
     envelope = _envelope(body)
-    pod, size = _pod(envelope), len(body) if isinstance(body, bytes) else body.size
+    pod = _pod(envelope, size := _size(body))
     if envelope.get("NodeNames") is not None:
         names = fields.sequence(envelope, "NodeNames")
         try:
@@ -132,7 +132,7 @@ def parse_preemption(body: bytes | LargeBody) -> Preemption:
     envelope = _envelope(body)
     offered = fields.section(envelope, "NodeNameToMetaVictims") or fields.section(envelope, "NodeNameToVictims")
     found = {node: parse_victims(fields.section(offered, node)) for node in offered}
-    return Preemption(_pod(envelope), found)
+    return Preemption(_pod(envelope, _size(body)), found)
 
 
 def parse_victims(raw: Json) -> Victims:
@@ -186,16 +186,22 @@ def _envelope(body: bytes | LargeBody) -> Json:
     envelope = body.envelope if isinstance(body, LargeBody) else decode(body)
     if not isinstance(envelope, dict):
         raise fields.unexpected("the body", "an object", envelope)
-    return {KEYS[key.lower()]: value for key, value in envelope.items() if key.lower() in KEYS}
+    return {known: value for key, value in envelope.items() if (known := KEYS.get(key.lower()))}
 
 
-def _pod(envelope: Json) -> Pod:
+def _pod(envelope: Json, size: int) -> Pod:
     if not (raw := fields.section(envelope, "Pod")):
         raise Malformed("Pod: is required")
     try:
-        return _parse_pod(raw)
-    except Malformed as error:
+        pod = _last_pod[0][1] if _last_pod and _last_pod[0][0] == raw else pods.parse_pod(raw)
+    except (Malformed, RecursionError) as error:
         raise Malformed(f"Pod: {error}") from None
+    _last_pod[:] = [(raw, pod)] if size <= _MAX_KEPT_BYTES else []
+    return pod
+
+
+def _size(body: bytes | LargeBody) -> int:
+    return len(body) if isinstance(body, bytes) else body.size
 
 
 def checked_name(envelope: Json, key: str) -> str:

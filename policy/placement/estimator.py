@@ -48,7 +48,11 @@ class CostEstimator:
     def estimates(self, node_infos: Sequence[NodeInfo], expired: Expired) -> list[Outcomes]:
         known = self._known.get
         if self._new or self._demand.backed:
-            estimates = [known(f) or self._estimate(f) for f in self._forecasts.node_forecasts(node_infos, expired)]
+            forecasts = self._forecasts.node_forecasts(node_infos, expired)
+            if forecasts and forecasts.count(first := forecasts[0]) == len(forecasts):
+                estimates = [known(first) or self._estimate(first)] * len(forecasts)
+            else:
+                estimates = [known(f) or self._estimate(f) for f in forecasts]
         else:
             estimates = [known(_NOTHING_NEW) or self._estimate(_NOTHING_NEW)] * len(node_infos)
         for (claim, _, _), _ in self._allocated:

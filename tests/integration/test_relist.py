@@ -99,7 +99,7 @@ async def test_nobody_is_evicted_on_the_word_of_a_cache_that_is_behind(cluster, 
     await cluster.run(await cluster.allocated_pod("low", "n1", range(8), nodeName="n1", priorityClassName="low"))
     await cluster.holds("n1", 8)
     release = await relisting(proxy, "resourceclaims")
-    cluster.start_scheduler()
+    cluster.start_scheduler_without_gate()
     await cluster.add("high", 4, priorityClassName="high")
     await cluster.rejected("high", "counting claims")
     await cluster.evicted()

@@ -163,6 +163,9 @@ class SandboxCluster(ClusterClient):
     async def start_without_gate(self, **options):
         """For what we do when only we know that a node is full. A scheduler that counts statuses preempts by itself."""
         await self.start_extender(**options)
+        return self.start_scheduler_without_gate()
+
+    def start_scheduler_without_gate(self):
         return self.start_scheduler(gates=f"{backoff.FEATURE_GATES},{GATE}=false" if GATE_ON else "")
 
     async def call(self, verb, body, extender=None):

@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,3 +42,15 @@ async def test_a_bind_leaves_with_the_one_that_was_waiting(gathering, monkeypatc
     monkeypatch.setattr(bind_batcher, "GATHER_SECONDS", 3600)
     await gathering.join()
     assert await have_left(first) == [True]
+
+
+async def test_binds_are_held_while_filters_come_and_leave_when_they_stop(gathering, monkeypatch):
+    now = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(bind_batcher, "time", now)
+    monkeypatch.setattr(bind_batcher, "_QUIET_SECONDS", 0.001)
+    gathering.note_backlog()
+    bind = asyncio.create_task(gathering.join())
+    await asyncio.sleep(0.02)
+    assert not bind.done()
+    now.monotonic = lambda: 0.002
+    await asyncio.wait_for(bind, 60)
