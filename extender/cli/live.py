@@ -11,7 +11,6 @@ from extender.kube import discovery, installation, listing
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
 from extender.kube.installation import Installation
-from extender.telemetry import logs
 from policy.config import settings
 from policy.config.settings import Policy
 from policy.model import fields, kinds, workloads
@@ -23,7 +22,6 @@ _PROGRESS_EVERY = 200
 
 
 async def read(source: Source, wanted: Wanted, policy: Policy, named: str) -> Reading:
-    logs.configure("warning")
     async with calls.connect(source.kubeconfig, source.context) as api:
         server, installed = await discovery.discover(api), await installation.find(api, source.namespace)
         if not source.policy_file and "policy.yaml" in installed.config:

@@ -7,6 +7,7 @@ import click
 
 from extender.cli import output
 from extender.kube.errors import ApiError
+from extender.telemetry import logs
 from policy.model.fields import Malformed
 
 STARTED = time.monotonic()
@@ -39,6 +40,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         ctx.obj = STARTED
+        logs.configure("warning")
         try:
             return super().invoke(ctx)
         except (Malformed, ApiError) as error:

@@ -92,6 +92,13 @@ class Evaluators:
             quota_lines = cluster.quotas.quota_lines(pod, promised.values())
         return Evaluator(estimator, quota_lines, {} if binding else self._refusals.known(pod))
 
+    def are_picks_alike(self, claims: Sequence[Claim], node: str) -> bool:
+        """True if filter has found every device that the claims could get there usable, and worth the same."""
+        new_claims = NewClaims(tuple([claim.spec for claim in claims]), (), has_extended_claim=False)
+        forecasts = self._forecast_caches.get((self.cluster.generation, new_claims))
+        node_info = self.cluster.ledger.node_infos.get(node)
+        return bool(forecasts and node_info and forecasts.needs_no_search(node_info))
+
     def _forecast_cache(self, new_claims: NewClaims, exact: bool) -> ForecastCache:
         key = (self.cluster.generation, new_claims)
         forecasts = None if exact else self._forecast_caches.get(key)

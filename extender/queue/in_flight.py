@@ -28,7 +28,7 @@ MANY_NODES = 50
 CAREFUL_BINDS = 1000
 """After a refusal for lack of room, filter waits among many nodes too, for so many binds. That bounds their share."""
 _USUAL_REQUEST_BYTES = 2**17
-_MAX_PASSED = 2000
+_MAX_TRIED = 20_000
 
 
 @dataclass
@@ -91,13 +91,13 @@ class InFlightPods:
         self._decided = asyncio.Event()
         self._last_decision = float("-inf")
         self._careful_for = 0
-        self._passed: BoundedDict[str, None] = BoundedDict(_MAX_PASSED)
+        self._tried: BoundedDict[str, None] = BoundedDict(_MAX_TRIED)
 
     def add(self, result: FilterResult) -> None:
         result.began = time.monotonic()
         self.recent[result.pod.uid] = result
-        result.first_attempt &= result.pod.uid not in self._passed
-        self._passed[result.pod.uid] = None
+        result.first_attempt &= result.pod.uid not in self._tried
+        self._tried[result.pod.uid] = None
         if len(self._undecided) > MAX_REMEMBERED:
             self._prune(result)
         # If binds have stopped coming, as while a gang assembles, waiting for them would be in vain.
@@ -105,7 +105,7 @@ class InFlightPods:
             self._undecided[result.pod.uid] = result
 
     def remove(self, uid: str) -> None:
-        self._last_decision = time.monotonic()
+        self._last_decision, self._tried[uid] = time.monotonic(), None
         if self._undecided.pop(uid, None):
             self._decided.set()
 

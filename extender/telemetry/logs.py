@@ -16,7 +16,7 @@ def configure(level: str) -> None:
     structlog.configure(
         [*stamps, render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: structlog.PrintLogger(sys.stderr),
     )
     libraries = logging.StreamHandler(sys.stderr)
     libraries.setFormatter(structlog.stdlib.ProcessorFormatter(render, foreign_pre_chain=stamps))

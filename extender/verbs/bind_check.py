@@ -47,7 +47,7 @@ async def read_claims(context: Context, pod: Pod, node: str) -> list[Claim]:
     if not pod.claims:
         return []
     extended = _uses_extended_claim(context, pod, node)
-    cached = None if extended else _from_only_attempt(context, pod)
+    cached = None if extended else _from_only_attempt(context, pod, node)
     claims = cached or await context.read_claims(pod, extended)
     if any(_is_contested(context, pod, claim) for claim in claims):
         # Two pods that reserved one claim together would refuse each other for ever. The first outwaits the second.
@@ -65,14 +65,18 @@ async def read_claims(context: Context, pod: Pod, node: str) -> list[Claim]:
     return claims
 
 
-def _from_only_attempt(context: Context, pod: Pod) -> list[Claim] | None:
-    """The cached claims, if the watch has shown them reserved for this pod alone, which has been tried only once."""
+def _from_only_attempt(context: Context, pod: Pod, node: str) -> list[Claim] | None:
+    """The cached claims, if they show what the pod's only attempt allocated.
+
+    Guarantees must not rest on our having seen every attempt, so any other pick has to get the same verdict too.
+    """
     filter_result = context.in_flight.recent.get(pod.uid)
     if not (filter_result and filter_result.first_attempt) or pod.attributes.group or context.readiness.relisting():
         return None
     with suppress(ClaimMissing):
         claims = context.evaluators.claims_of(pod)
-        if all(claim.results is not None and [c.uid for c in claim.consumers] == [pod.uid] for claim in claims):
+        own = all(claim.results is not None and [c.uid for c in claim.consumers] == [pod.uid] for claim in claims)
+        if own and context.evaluators.are_picks_alike(claims, node):
             return claims
     return None
 

@@ -72,6 +72,10 @@ class ForecastCache:
         alike, searched = self._by_layout.get, self._by_generation.get
         return [alike(n.layout) or searched(n.generation) or self._forecast(n, expired) for n in node_infos]
 
+    def needs_no_search(self, node_info: NodeInfo) -> bool:
+        """False also for a layout that has not been forecast yet."""
+        return self._by_layout.get(node_info.layout) is not None
+
     def _forecast(self, node_info: NodeInfo, expired: Expired) -> NodeForecast:
         specs, backed, has_extended_claim = self._new_claims
         served = tuple([request for request in backed if not node_info.node.allocatable.get(request.name)])

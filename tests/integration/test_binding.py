@@ -9,6 +9,7 @@ from extender.sandbox import objects
 from extender.sandbox.client import results, until
 from policy.model import claim_statuses, kinds
 from tests.support import proxy as faults
+from tests.support.cluster import CPU
 from tests.support.sandbox import GATE_ON
 from tests.support.status_shapes import keep_shape
 
@@ -76,6 +77,27 @@ async def test_bind_makes_one_call_and_one_more_for_each_claim(cluster, proxy):
         proxy.calls.clear()
         assert await cluster.bind(pod, "n1") == ""
         assert [method for method, path, _ in proxy.calls if "watch=true" not in path] == wanted
+
+
+@pytest.mark.parametrize(("case", "reads"), [("only attempt", 0), ("second attempt", 1), ("unequal devices", 1)])
+async def test_bind_trusts_a_cached_allocation_only_where_no_other_could_matter(cluster, case, reads):
+    await cluster.cpu_nodes("n1", cpus=10)
+    dear = {"name": CPU, "selector": f'"dear" in device.attributes["{CPU}"]'}
+    dear["nodeAllocatableResources"] = {"cpu": {"mapping": {"deviceMultiplier": "4"}}}
+    if case == "unequal devices":
+        more = objects.resource_slice("n1", CPU, [objects.device("large", {"dear": True})])
+        more["metadata"]["name"] = more["spec"]["pool"]["name"] = "more"
+        await cluster.create(more)
+    await cluster.start_extender(proxy=(proxy := await cluster.proxy()), policy={"drivers": [dear]})
+    claim, pod = await cluster.create(objects.claim("c", objects.request(CPU))), await cluster.add("p", claims=["c"])
+    for _ in range(1 + (case == "second attempt")):
+        assert (await cluster.filter(pod, "n1"))["NodeNames"] == ["n1"]
+    await cluster.allocate(claim, pod, "n1", [0])
+    await cluster.allocated_pod("later", "n1", [1], nodeName="n1")
+    await cluster.holds("n1", 1)  # So the watch has shown the earlier allocation too.
+    proxy.calls.clear()
+    assert (await cluster.bind(pod, "n1"), proxy.count("GET", "/resourceclaims/c$")) == ("", reads)
+    await cluster.holds("n1", 2)
 
 
 async def test_a_definite_failure_at_any_call_leaves_nothing_behind(cluster):

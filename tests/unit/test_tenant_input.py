@@ -154,10 +154,14 @@ def test_a_costly_selector_is_left_at_the_deadline_and_in_the_end_given_up(expre
     ]
 
 
-def test_explain_calls_a_costly_selector_uncertain(offline):
-    request = objects.request(DRIVER, selectors=objects.selectors(COSTLY_SELECTORS["regex"].replace("DRIVER", DRIVER)))
-    verdict = offline.explain(*with_devices(cpu_device("d0", 1, {"uuid": "u"})), *subject_claiming(request))
+def test_explain_calls_a_costly_selector_uncertain_and_keeps_its_warning_out_of_the_json(offline):
+    selector = COSTLY_SELECTORS["regex"].replace("DRIVER", DRIVER) + " "  # One that no other test has had stopped.
+    request = objects.request(DRIVER, selectors=objects.selectors(selector))
+    made = [*with_devices(cpu_device("d0", 1, {"uuid": "u"})), *subject_claiming(request)]
+    result = offline.run("explain", "subject", "-o", "json", objects=made)
+    (verdict,) = json.loads(result.stdout)["nodes"]
     assert (verdict["fits"], verdict["uncertain"]) == (True, "a selector cannot be evaluated")
+    assert "a selector costs too much" in result.stderr
 
 
 def test_json_and_events_hold_no_invisible_character(offline):
