@@ -37,7 +37,7 @@ FULL: Parts = {
     "scale": lambda: scale.measure(5000, 150_000, calls=5000),
     "dense": lambda: latency.dense(5000, calls=5000),
     "webhook": lambda: webhook.measure(5000, pods=1000),
-    "files": lambda: files.measure((100, 1000, 10_000), repeats=3),
+    "files": lambda: files.measure((50, 500, 5000), repeats=3),
 }
 TINY: Parts = {
     "throughput-mixed": lambda: throughput.measure(Case("Tiny", 12, 40, (NOOP, OURS, ALPHA), MIXED, 0.3), repeats=1),

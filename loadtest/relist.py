@@ -1,9 +1,9 @@
 """What the verbs go through while the extender lists the whole cluster again."""
 
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from itertools import count
 
 import orjson
@@ -24,24 +24,30 @@ _BIND_PAUSE_SECONDS = 0.2
 
 
 def measure(rig: Rig, extender: Extender, cluster: Generator, bodies: Iterator[bytes]) -> Json:
-    """A restarted API server has forgotten our version, so we relist. Binds are tried once it is ready."""
+    """A restarted API server has forgotten our version, so we relist.
+
+    The extender is suspended meanwhile, so that it lists every kind at once. An outage of over a minute leaves it
+    stale until the first pages come, and that time is given apart.
+    """
     before = len(_lists(extender))
+    extender.process.child.send_signal(signal.SIGSTOP)
     rig.apiserver.kill()
     rig.store.put(cluster.pending(0, "newer", claims=False))
     rig.apiserver.start()
+    rig.wait_for_apiserver()
     _separate_cores(rig, extender)
     binder, began = _Binder(rig, extender, cluster), time.monotonic()
+    extender.process.child.send_signal(signal.SIGCONT)
+    extender.wait_until_ready()
+    stale = time.monotonic() - began
 
     def relist() -> None:
-        with ExitStack() as stack:
-            rig.wait_for_apiserver()
-            stack.enter_context(latency.repeatedly(binder.bind_one, _BIND_PAUSE_SECONDS))
-            time.sleep(2 * _BIND_PAUSE_SECONDS)
-            while not all(f'"{kind.name}"' in _lists(extender)[before:] for kind in LISTED):
+        with latency.repeatedly(binder.bind_one, _BIND_PAUSE_SECONDS):
+            while not (binder.calls and all(f'"{kind.name}"' in _lists(extender)[before:] for kind in LISTED)):
                 time.sleep(0.5)
 
-    filters = filters_during(extender, bodies, relist)
-    return {"seconds": time.monotonic() - began, "filters": filters, "binds": _summary(binder.calls)}
+    filters, binds = filters_during(extender, bodies, relist), _summary(binder.calls)
+    return {"seconds": time.monotonic() - began, "staleSeconds": stale, "filters": filters, "binds": binds}
 
 
 def filters_during(extender: Extender, bodies: Iterator[bytes], action: Callable[[], object]) -> Json:

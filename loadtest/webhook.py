@@ -18,7 +18,7 @@ from loadtest.rig import Rig
 from policy.model.fields import Json
 
 SLICES_PER_SECOND = 1
-"""Each change of a slice makes the webhook price its claims anew."""
+"""Each loses a device, which makes the webhook price its claims anew."""
 _NAMESPACES = ("none", "no-op", "ours")
 _HAS_CLAIMS = "size(object.spec.?resourceClaims.orValue([])) > 0"
 
@@ -37,12 +37,14 @@ def measure(nodes: int, pods: int) -> Json:
         with latency.repeatedly(lambda: store.put([next(republished)]), 1 / SLICES_PER_SECOND):
             seconds = asyncio.run(_create(rig, [[pod for _, pod in own] for own in made.values()]))
         mirrored, peak = rigs.metric(ours, "webhook_admissions_total", result="mirrored"), rigs.peak_mib(ours.process)
+        spent, reviews = (rigs.metric(ours, f"webhook_duration_seconds_{part}") for part in ("sum", "count"))
     timed = {name: own[pods // 5 :] for name, own in zip(made, seconds, strict=True)}
     found = {name: latency.percentiles(own) | {"mean": statistics.mean(own) * 1e6} for name, own in timed.items()}
     return {
         "nodes": nodes,
         "mirrored": mirrored,
         "peakMiB": peak,
+        "meanReviewUs": spent / reviews * 1e6,
         "microseconds": found,
         "toNoop": {key: value / found["no-op"][key] for key, value in found["ours"].items()},
     }
@@ -85,4 +87,5 @@ def _republished(hardware: Sequence[Json]) -> Iterator[Json]:
     for generation in count(2):
         changed = slices[generation % len(slices)]
         changed["spec"]["pool"]["generation"] = generation
+        changed["spec"]["devices"] = changed["spec"]["devices"][1:]
         yield changed

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from extender.cache.store import link
 from policy.devices import health, pools
 from policy.devices.health import Finding
-from policy.devices.pools import DeviceInfo, DeviceUse, Pool, SliceInfo
+from policy.devices.pools import DeviceInfo, DeviceSet, DeviceUse, Pool, SliceInfo
 from policy.devices.rules import Rule
 from policy.model.claims import Claim, Condition
 from policy.model.classes import DeviceClass, TaintRule
@@ -82,6 +82,11 @@ class Inventory:
     def slices_for(self, node: Node) -> tuple[SliceInfo, ...]:
         ids = self._by_node.get(node.name, set()) | self._by_node.get(ANYWHERE, set())
         return pools.in_allocator_order((self.pools[pool] for pool in ids), node)
+
+    def device_sets_of(self, node: str) -> tuple[DeviceSet, ...]:
+        """Of the slices that name the node or, for `ANYWHERE`, of those that name none."""
+        reached = [self.pools[pool] for pool in sorted(self._by_node.get(node, ()))]
+        return tuple([s.device_set for pool in reached for s in pool.slice_infos if s.source.node == node])
 
     def nodes_of(self, pool: PoolId) -> set[str]:
         return {s.node for s in self._slices.get(pool, {}).values()}

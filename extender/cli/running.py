@@ -82,5 +82,6 @@ def freeze_survivors_of_slow_collections() -> None:
             gc.freeze()
 
     gc.freeze()
-    gc.set_threshold(5000, 5, 5)  # By default a single reply to prioritize is enough to start one.
+    # By default a single reply to prioritize is enough to start a collection. Full ones come often, so each is short.
+    gc.set_threshold(5000, 1, 1)
     gc.callbacks.append(watch)

@@ -10,14 +10,19 @@ import structlog
 from extender.kube import api as calls
 from extender.kube.api import Api, Query
 from extender.pacing import Pacer
-from policy.model import fields
+from policy.model import fields, kinds
 from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
 
 MAX_PAGE_SIZE = 500
 FIRST_PAGE_SIZE = 50
 PAGE_BYTES = 2**20
-"""Parsing a page holds up every verb, and a slice can be a hundred times the size of a claim."""
+"""A size in bytes, since a slice can be a hundred times the size of a claim."""
+_RELIST_PAGE_BYTES = 2**17
+"""Parsing a page holds up every verb, and several kinds may each have one ready at once."""
+_RELIST_POD_PAGE_BYTES = 2**19
+"""The API server's work for each page grows with the number of objects, so smaller ones would slow the relist."""
+_KEYS_PER_STEP = 5000
 PAGE_SECONDS = 60
 
 log = structlog.get_logger()
@@ -39,7 +44,9 @@ class MarksUnreadable(Protocol):
     def mark_unreadable(self, key: Any, raw: object, cause: str) -> None: ...
 
 
-async def pages(api: Api, where: str, query: Query | None = None) -> AsyncGenerator[Json, None]:
+async def pages(
+    api: Api, where: str, query: Query | None = None, page_bytes: int = PAGE_BYTES
+) -> AsyncGenerator[Json, None]:
     """Fetches each page while the caller works on the one before."""
 
     def fetch(size: int, token: str) -> asyncio.Task[bytes]:
@@ -52,7 +59,7 @@ async def pages(api: Api, where: str, query: Query | None = None) -> AsyncGenera
         while True:
             page = calls.decode(content := await ahead)
             if token := fields.text(fields.section(page, "metadata"), "continue"):
-                size = min(size * PAGE_BYTES // len(content) + 1, MAX_PAGE_SIZE)
+                size = min(size * page_bytes // len(content) + 1, MAX_PAGE_SIZE)
                 ahead = fetch(size, token)
             yield page
             if not token:
@@ -72,9 +79,12 @@ async def replace(
     on_page: Callable[[], None] = lambda: None,
 ) -> int:
     """Makes the sink hold exactly what is listed, and returns the list's resourceVersion."""
-    unseen = dict.fromkeys(sink.known())  # The garbage collector would walk a set, but skips a dict of strings.
-    version, pacer = 0, Pacer() if unseen else Pacer(rest=0)  # No verb is answered during a first list.
-    async with aclosing(pages(api, where, query)) as listed:
+    version, unseen = 0, await _keys_of(sink)
+    if unseen:
+        pacer, page_bytes = Pacer(), _RELIST_POD_PAGE_BYTES if kind is kinds.POD else _RELIST_PAGE_BYTES
+    else:  # No verb is answered during a first list.
+        pacer, page_bytes = Pacer(rest=0), PAGE_BYTES
+    async with aclosing(pages(api, where, query, page_bytes)) as listed:
         async for page in listed:
             version = version_of(page)
             items = fields.sequence(page, "items")
@@ -88,6 +98,17 @@ async def replace(
         await pacer.yield_if_due()
     sink.advance(version)
     return version
+
+
+async def _keys_of(sink: Sink) -> dict[Hashable, None]:
+    """The garbage collector would walk a set, but skips a dict of strings."""
+    known, pacer = list(sink.known()), Pacer()
+    keys: dict[Hashable, None] = {}
+    while known:
+        keys |= dict.fromkeys(known[-_KEYS_PER_STEP:])
+        del known[-_KEYS_PER_STEP:]
+        await pacer.yield_if_due()
+    return keys
 
 
 def version_of(raw: Json) -> int:

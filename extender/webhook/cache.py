@@ -15,6 +15,7 @@ from policy.model import fields, kinds
 from policy.model.claims import Claim, ClaimKey
 from policy.model.fields import Json
 from policy.model.kinds import Kind
+from policy.model.slices import Slice
 
 _LATE_SECONDS = 0.25
 """`kubectl apply` may send a Deployment just before its template, and the first pod can come between the two."""
@@ -53,9 +54,9 @@ class AdmissionCache:
             kind: cluster.stores[kind.name] for kind in (kinds.CLASS, kinds.SLICE, kinds.TEMPLATE, kinds.CLAIM)
         }
         self._slice_changes = 0
-        self._indexed: Hashable = None
-        self._by_node: dict[str, list[DeviceSet]] = {}
-        self._published = False
+        self._indexed = cluster.generation
+        self._by_node: dict[str, tuple[DeviceSet, ...]] = {}
+        self._publishing: set[str] = set()
         cluster.slices.changed.add(self._slice_changed)
 
     @property
@@ -64,11 +65,12 @@ class AdmissionCache:
 
     @property
     def generation(self) -> Hashable:
-        """Changes when a slice, a class or the policy does."""
+        """Changes when a node's devices, a class or the policy do."""
+        self._index()
         return self.cluster.generation, self._slice_changes
 
     @property
-    def device_sets(self) -> Mapping[str, list[DeviceSet]]:
+    def device_sets(self) -> Mapping[str, tuple[DeviceSet, ...]]:
         """By node, and under the empty name those that reach several."""
         self._index()
         return self._by_node
@@ -77,7 +79,7 @@ class AdmissionCache:
     def publishes_mappings(self) -> bool:
         """True if a slice has a mapping of its own, which the API server keeps only with the KEP's gate on."""
         self._index()
-        return self._published
+        return bool(self._publishing)
 
     async def get(self, kind: Kind, name: str, namespace: str = "") -> Any:
         """The parsed object, or None if it does not exist."""
@@ -92,13 +94,24 @@ class AdmissionCache:
             await asyncio.sleep(_POLL_SECONDS)
         return items.get(key)
 
-    def _slice_changed(self, old: object, new: object) -> None:
-        self._slice_changes += 1
+    def _slice_changed(self, old: Slice | None, new: Slice | None) -> None:
+        """One slice of a newer generation hides the rest of its pool, on whatever nodes."""
+        for changed in filter(None, (old, new)):
+            for node in {changed.node, *self.cluster.inventory.nodes_of(changed.pool)}:
+                self._index_node(node)
 
     def _index(self) -> None:
-        if self._indexed != self.generation:
-            self._indexed, self._by_node, self._published = self.generation, {}, False
-            for pool in self.cluster.inventory.pools.values():
-                for slice_info in pool.slice_infos:
-                    self._by_node.setdefault(slice_info.source.node, []).append(slice_info.device_set)
-                    self._published |= slice_info.device_set.publishes_mappings
+        if self._indexed != self.cluster.generation:
+            self._indexed = self.cluster.generation
+            for node in list(self._by_node):
+                self._index_node(node)
+
+    def _index_node(self, node: str) -> None:
+        device_sets = self.cluster.inventory.device_sets_of(node)
+        if device_sets != self._by_node.get(node, ()):
+            self._slice_changes += 1
+            self._by_node[node] = device_sets
+            if not device_sets:
+                del self._by_node[node]
+            publishes = any(device_set.publishes_mappings for device_set in device_sets)
+            self._publishing.add(node) if publishes else self._publishing.discard(node)

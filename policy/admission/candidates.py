@@ -48,9 +48,10 @@ class Survey:
 
     def candidates(self, by_node: Mapping[str, Sequence[DeviceSet]], expired: Expired) -> Candidates:
         """Under the empty name are the slices that reach several nodes. Without the nodes we cannot tell which."""
-        stocks = {node: tuple([self._stock(s, expired) for s in device_sets]) for node, device_sets in by_node.items()}
-        shared = _counts(stocks.pop("", ()))
-        nodes = [counts for counts in map(_counts, set(stocks.values())) if counts]
+        shared = _counts([self._stock(device_set, expired) for device_set in by_node.get("", ())])
+        layouts = dict.fromkeys([tuple(device_sets) for node, device_sets in by_node.items() if node])
+        stocks = {tuple([self._stock(device_set, expired) for device_set in layout]) for layout in layouts}
+        nodes = [counts for counts in map(_counts, stocks) if counts]
         if self._request.amount is None:
             found = [self._take(counts, counts.total()) for counts in nodes if counts.total() <= MAX_DEVICES_PER_CLAIM]
             return Candidates(self._allocations([*found, *((index,) for index in shared)]), complete=not shared)

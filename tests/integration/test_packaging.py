@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from subprocess import PIPE
 
 import psutil
 import pytest
@@ -69,21 +70,19 @@ async def test_an_installed_copy_explains_serves_and_with_the_extra_runs_the_dem
     assert not program.exists()
     await asyncio.to_thread(install, tmp_path, from_wheel)
     await explains_and_serves(program, cluster, tmp_path)
-    demo = await asyncio.to_thread(run, program, "demo", cwd=tmp_path, check=False)
-    assert demo.returncode == 0, demo.stderr
-    assert re.findall(r"(\d+)/16 .*OVERCOMMITTED +(\d+)/16", demo.stdout) == [("32", "16")] * 10
-    assert "Insufficient cpu, counting claims" in demo.stdout
-    assert re.findall(r"trainer-\d gets (\S+)\.", demo.stdout) == ["gpu-0", "gpu-1"]
-    assert re.findall(r"(\d+)/16", demo.stdout.partition("Act 3")[2]) == ["16"] * 10
-    assert "counts 320 CPUs. Its containers request 160." in demo.stdout
+    said = await asyncio.to_thread(demo_until_ctrl_c, [program], tmp_path, "Press Ctrl-C", 0)
+    assert re.findall(r"(\d+)/16 .*OVERCOMMITTED +(\d+)/16", said) == [("32", "16")] * 10
+    assert "Insufficient cpu, counting claims" in said
+    assert re.findall(r"trainer-\d gets (\S+)\.", said) == ["gpu-0", "gpu-1"]
+    assert re.findall(r"(\d+)/16", said.partition("Act 3")[2]) == ["16"] * 10
+    assert "counts 320 CPUs. Its containers request 160." in said
 
 
-@pytest.mark.parametrize(
-    ("line", "code"), [("Started etcd", 130), pytest.param("Press Ctrl-C", 0, marks=pytest.mark.long)]
-)
-def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, line, code):
-    argv = [sys.executable, "-u", "-m", "extender", "demo", "--keep"]
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT | {"TMPDIR": str(tmp_path)}) as demo:
+def demo_until_ctrl_c(program, cwd, line, code):
+    """Returns what it said. It must leave no process and no file, and once it has finished, kubectl must reach it."""
+    (temporary := cwd / "temporary").mkdir()
+    environment = ENVIRONMENT | {"TMPDIR": str(temporary), "PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen([*program, "demo", "--keep"], cwd=cwd, stdout=PIPE, text=True, env=environment) as demo:
         try:
             said = ""
             while line not in said:
@@ -92,23 +91,19 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, line, code):
                 said += more
             if code == 0:
                 kubeconfig, kubectl = re.search(r"KUBECONFIG=(\S+)\n +(\S+)", said).groups()
-                assert (
-                    "trainer-2"
-                    in run(
-                        kubectl,
-                        f"--kubeconfig={kubeconfig}",
-                        f"--cache-dir={kubeconfig}.cache",
-                        "get",
-                        "pods",
-                        cwd=tmp_path,
-                    ).stdout
-                )
+                flags = (f"--kubeconfig={kubeconfig}", f"--cache-dir={kubeconfig}.cache")
+                assert "trainer-2" in run(kubectl, *flags, "get", "pods", cwd=cwd).stdout
             children = psutil.Process(demo.pid).children()
             assert len(children) >= 3
         finally:
             demo.send_signal(signal.SIGINT)
         assert demo.wait(60) == code
-    assert ([child for child in children if child.is_running()], list(tmp_path.iterdir())) == ([], [])
+    assert ([child for child in children if child.is_running()], list(temporary.iterdir())) == ([], [])
+    return said
+
+
+def test_ctrl_c_during_the_start_leaves_no_process_and_no_file(tmp_path):
+    assert "Act 1" not in demo_until_ctrl_c([sys.executable, "-m", "extender"], tmp_path, "Started etcd", 130)
 
 
 def test_a_ctrl_c_that_strikes_during_a_fork_is_not_lost(tmp_path):

@@ -380,3 +380,18 @@ def test_a_bound_pod_is_charged_once_and_what_it_hides_is_shown(offline, holder,
     limit = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": {"cpu": "5"}}}
     verdict = offline.explain(*cluster, limit, objects.pod("subject", 1), policy={"quota": {"enforce": True}})
     assert verdict["quota"][0]["used"] == "5"
+
+
+async def test_the_price_follows_slices_that_go_or_are_hidden_by_a_newer_generation():
+    admitter = Admitter(*devices("four"), template(wants()), policy={"drivers": RULES})
+    cheap, dear = devices("one", node="n2")[0], devices("four", node="n3")[0]
+    dear["spec"]["pool"] = cheap["spec"]["pool"] | {"generation": 2}
+    drop = admitter.cache.cluster.slices.drop
+    for change, cpu in (
+        (lambda: admitter.put(cheap), "1"),
+        (lambda: admitter.put(dear), "4"),
+        (lambda: drop(dear["metadata"]["name"]), "1"),
+        (lambda: drop(cheap["metadata"]["name"]), "4"),
+    ):
+        change()
+        assert (await admitter.admit(pod()))[0]["spec"]["resources"] == requests(cpu)
