@@ -5,7 +5,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 # Go's garbage collector takes a third of a control plane's processor time at its default.
-os.environ.setdefault("GOGC", "800")
+os.environ.setdefault("GOGC", "400")
 os.environ.setdefault("GOMEMLIMIT", "700MiB")
 
 
