@@ -16,7 +16,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a control plane with gates go to one worker, so that it is started once."""
+    """Tests that share a control plane with gates go to one worker, in a row, so that it is started once."""
     for item in items:
         if (gates := item.get_closest_marker("gates")) and "own_cluster" not in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(gates.args[0]))

@@ -1,4 +1,4 @@
-"""Each worker keeps one control plane for each set of gates, and empties it between tests."""
+"""Each worker keeps one control plane, and empties it between tests. Even an idle one costs 3% of a core."""
 
 from contextlib import ExitStack
 
@@ -9,6 +9,7 @@ from tests.support.sandbox import connected, new_sandbox
 
 @pytest.fixture(scope="session")
 def sandboxes():
+    """The worker's control plane by its profile, and the stack that stops it."""
     with ExitStack() as stack:
         yield {}, stack
 
@@ -23,6 +24,8 @@ async def cluster(request, sandboxes):
     running, stack = sandboxes
     profile = _profile(request)
     if new := profile not in running:
+        stack.close()
+        running.clear()
         running[profile] = stack.enter_context(new_sandbox(profile))
     async with connected(running[profile], new, wipe=True) as cluster:
         yield cluster

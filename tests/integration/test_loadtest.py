@@ -1,6 +1,7 @@
 """The load test and the benchmarks at a tiny size, only to show that they work."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -11,7 +12,8 @@ from tests.support.chart import ROOT
 
 
 def run(module, *args):
-    return subprocess.run([sys.executable, "-m", module, *args], cwd=ROOT, text=True, stdout=subprocess.PIPE)
+    argv, frugal = [sys.executable, "-m", module, *args], os.environ | {"GOMAXPROCS": "1"}
+    return subprocess.run(argv, cwd=ROOT, env=frugal, text=True, stdout=subprocess.PIPE)
 
 
 @pytest.mark.parametrize("noop", [False, True], ids=["ours", "no-op"])

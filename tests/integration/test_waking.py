@@ -7,6 +7,8 @@ import pytest
 from extender.kube import api as calls
 from extender.sandbox import objects
 from extender.sandbox.client import failure, path_of, until
+from loadtest.etcd import Etcd
+from loadtest.generator import Generator
 from policy.model import kinds
 from tests.support.cluster import LABEL, QUIET_SECONDS
 
@@ -23,7 +25,10 @@ async def crowd(cluster, count, **free_nodes):
 @pytest.mark.long
 async def test_every_pod_finds_the_one_free_node(own_cluster, nodes):
     cluster = own_cluster
-    await crowd(cluster, nodes - 1, free=9)
+    stamped = Generator(0).stamped
+    made = [objects.node(f"full-{n}", 4, labels=LABEL) for n in range(nodes - 1)]
+    await asyncio.to_thread(Etcd(cluster.sandbox.etcd_url).put, map(stamped, made))
+    await crowd(cluster, 0, free=9)
     await cluster.start(policy=KEEP_4)
     for n in range(5):
         assert (await cluster.place(f"p{n}", 1))["spec"]["nodeName"] == "free"
@@ -105,8 +110,8 @@ async def test_1000_pods_that_fit_nowhere_cause_no_writes_and_are_forgotten(own_
     cluster = own_cluster
     await crowd(cluster, 120)
     proxy = await cluster.proxy()
-    await cluster.start(policy=KEEP_4, proxy=proxy)
     await cluster.create_all(objects.pod(f"p{n}", 1) for n in range(1000))
+    scheduler = await cluster.start(policy=KEEP_4, proxy=proxy)
     await cluster.reaches("blocked_pods", 1000, seconds=300)
 
     async def recorded():
@@ -116,6 +121,7 @@ async def test_1000_pods_that_fit_nowhere_cause_no_writes_and_are_forgotten(own_
     await asyncio.sleep(2 * QUIET_SECONDS)
     assert proxy.writes() == []
     assert await cluster.metric("longest_blocked_seconds") > 2 * QUIET_SECONDS
+    scheduler.kill()
     await cluster.api.call("DELETE", calls.path(kinds.POD, "default"), seconds=300)
     await cluster.reaches("blocked_pods", 0)
     assert await cluster.metric("longest_blocked_seconds") == 0
