@@ -5,6 +5,7 @@ a control plane of its own, and all but one are suspended, in turns that are sho
 """
 
 import asyncio
+import random
 import signal
 import time
 from collections import deque
@@ -186,7 +187,8 @@ class _Run:
 
 
 async def _take_turns(runs: Sequence[_Run]) -> None:
-    """The alpha stops when the others have finished, so that all see the same drift."""
+    """The order changes in each round. The alpha stops when the others have finished, so all see the same drift."""
+    chance = random.Random(0)
     for run in runs:
         await run.prepare()
     async with asyncio.TaskGroup() as group:
@@ -198,7 +200,7 @@ async def _take_turns(runs: Sequence[_Run]) -> None:
             unfinished = [run for run, task in zip(runs, tasks, strict=True) if not task.done()]
             if all(run.name == ALPHA and len(run.bound) > 5 * run.left_out for run in unfinished):
                 break
-            for run in unfinished:
+            for run in chance.sample(unfinished, len(unfinished)):
                 with run.turn():
                     await asyncio.sleep(TURN_SECONDS)
         for task in tasks:
