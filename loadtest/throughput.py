@@ -128,6 +128,7 @@ class _Run:
             await webhook.register(rig, admitting, "default")
 
     async def perform(self, started: asyncio.Event) -> None:
+        await self._collect_garbage()
         async with scheduling.bindings(self.rig, self.case.pods) as landings, asyncio.TaskGroup() as group:
             if self._extender or not self.case.admitted:
                 self._own["scheduler"] = self.rig.schedule_with(self._extender)
@@ -160,6 +161,11 @@ class _Run:
         for process in self._own.values():
             process.kill()
         self.rig.store.delete([*self.burst, webhook.stored_configuration("default")])
+
+    async def _collect_garbage(self) -> None:
+        """The API server's. On a large cluster it takes seconds, and would otherwise fall in some races only."""
+        async with calls.connect(str(self.rig.kubeconfig)) as api:
+            await api.fetch("GET", "/debug/pprof/heap", None, {"gc": 1}, calls.JSON, seconds=60)
 
     async def _create_pods(self) -> None:
         """Once the schedulers have started, and no faster than pods are bound, so that both fall in the timed part."""
