@@ -97,7 +97,8 @@ def _flatten(items: list[Any], kind: str = "", version: str = "", depth: int = 0
             inherited = "" if own == "List" else fields.text(item, "apiVersion")
             yield from _flatten(fields.sequence(item, "items"), own.removesuffix("List"), inherited, depth + 1)
         elif _misspelled(own):
-            raise Malformed(f"kind: {own!r} is not spelled as Kubernetes spells it, in CamelCase")
+            shown = own if own == own.strip() else repr(own)
+            raise Malformed(f"kind: {shown} is not spelled as Kubernetes spells it, in CamelCase")
         else:
             yield {"apiVersion": version} | item | {"kind": own}
 
