@@ -16,7 +16,10 @@ PAGES = 4
 
 
 class SlowServer:
-    """Each page takes 40 s. `events` is what the next watch shows."""
+    """Each page takes 25 s, so a list outlasts `STALE_SECONDS`. `events` is what the next watch shows.
+
+    Two pages must not outlast it: the next is fetched, and moves the clock, while the last may still be applied.
+    """
 
     def __init__(self):
         self.now, self.events, self.problems = 0, [], []
@@ -25,7 +28,7 @@ class SlowServer:
 
     async def fetch(self, method, where, body, query, *_):
         page = int(query.get("continue", 0)) + 1
-        self.now += 40
+        self.now += 25
         self.problems.append(self.readiness.problem())
         metadata = {"resourceVersion": "1", "continue": str(page) if page < PAGES else ""}
         return json.dumps({"metadata": metadata, "items": [objects.node(f"n{page}")]}).encode()
