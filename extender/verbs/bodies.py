@@ -4,6 +4,7 @@ Parsed JSON takes up to forty times the room of its text. So the nodes in such a
 nothing larger than the API server would store is ever parsed at once.
 """
 
+import asyncio
 import json
 import re
 from collections.abc import AsyncIterator
@@ -88,14 +89,22 @@ async def _read_victims(scanner: "_Scanner") -> Json:
 
 
 async def write_nodes(request: web.Request, reply: Json) -> web.StreamResponse:
-    """Sends a reply to filter that holds encoded nodes, one at a time."""
+    """Sends a reply to filter that holds encoded nodes, one at a time.
+
+    If it is cancelled, it closes the connection: the status has gone out, and the caller would wait for the rest.
+    """
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
-    await response.prepare(request)
     nodes = reply.pop("Nodes")["items"]
-    await response.write(orjson.dumps(reply)[:-1] + b',"Nodes":{"items":[')
-    for index, node in enumerate(nodes):
-        await response.write(b"," * bool(index) + node.encoded)
-    await response.write_eof(b"]}}")
+    try:
+        await response.prepare(request)
+        await response.write(orjson.dumps(reply)[:-1] + b',"Nodes":{"items":[')
+        for index, node in enumerate(nodes):
+            await response.write(b"," * bool(index) + node.encoded)
+        await response.write_eof(b"]}}")
+    except asyncio.CancelledError:
+        if request.transport:
+            request.transport.abort()
+        raise
     return response
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import aiohttp
 import psutil
 import pytest
 
@@ -10,6 +11,7 @@ from extender.kube import api as calls
 from extender.sandbox import objects
 from extender.sandbox.client import until
 from policy.model import kinds
+from tests.support import forking
 from tests.support.builders import COSTLY_SELECTORS
 from tests.support.cluster import CPU, GPU, LABEL
 
@@ -93,7 +95,9 @@ def peak_mib(cluster):
 
 
 @pytest.mark.long
-async def test_no_body_costs_much_more_than_its_size(cluster):
+async def test_no_body_costs_much_more_than_its_size(cluster, monkeypatch):
+    # This is a test of memory, and a busy machine can take over a minute for 256 MiB.
+    monkeypatch.setitem(forking.CONSTANTS, "extender.verbs.app._LARGE_SECONDS", None)
     await cluster.start_extender()
     pod = json.dumps(objects.pod("p", 1)).encode()
 
@@ -102,7 +106,8 @@ async def test_no_body_costs_much_more_than_its_size(cluster):
             for part in parts:
                 yield part
 
-        async with cluster.http.post(f"{cluster.extender.url}/{verb}", data=stream()) as response:
+        url = f"{cluster.extender.url}/{verb}"
+        async with cluster.http.post(url, data=stream(), timeout=aiohttp.ClientTimeout()) as response:
             return response.status, await response.read()
 
     start = b'{"Pod":' + pod + b',"Nodes":{"items":['
@@ -112,9 +117,10 @@ async def test_no_body_costs_much_more_than_its_size(cluster):
     assert peak_mib(cluster) < 250
 
     images = [{"names": [f"registry.example.com/image-{n}@sha256:{'0' * 64}"], "sizeBytes": n} for n in range(385)]
-    template = objects.node("NAME", labels=LABEL)
-    template["status"]["images"] = images
-    nodes = [json.dumps(template).replace("NAME", f"n{n}").encode() + b"," for n in range(5000)]
+    node = objects.node("NAME", labels=LABEL)
+    node["status"]["images"] = images
+    template = json.dumps(node).encode() + b","
+    nodes = [template.replace(b"NAME", b"n%d" % n) for n in range(5000)]
     assert 240 * 2**20 < sum(map(len, nodes)) < 256 * 2**20
     replies = await asyncio.gather(
         *(post("filter", start, *nodes, nodes[0][:-1].replace(b"n0", b"last"), b"]}}") for _ in range(2))

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from multiprocessing import forkserver
+from unittest import mock
 
 from extender.sandbox import processes
 from extender.sandbox.processes import Process
@@ -17,12 +18,16 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 # Not `main`, which notes when the process started.
 _CONTEXT.set_forkserver_preload(["extender.cli.serve", "extender.cli.webhook", "extender.cli.live", __name__])
 
+CONSTANTS = {}
+"""Values to set in each new fork, by dotted name."""
+
 
 class Child:
     """The parts of a Popen that the tests use."""
 
     def __init__(self, args, stdout, stderr):
-        self._process = _CONTEXT.Process(target=_run, args=(list(map(str, args)), stdout, stderr, dict(os.environ)))
+        arguments = (list(map(str, args)), stdout, stderr, dict(os.environ), CONSTANTS)
+        self._process = _CONTEXT.Process(target=_run, args=arguments)
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
 
@@ -45,7 +50,7 @@ class ForkedProcess(Process):
         self.child = Child(self.argv[len(COMMAND) :], self.log, self.log)
 
 
-def _run(args, stdout, stderr, environment):
+def _run(args, stdout, stderr, environment, constants):
     # The server ends with the test run unless a child keeps this open, and we end with the server.
     os.close(forkserver._forkserver._forkserver_alive_fd)
     processes._die_with_parent()
@@ -54,6 +59,8 @@ def _run(args, stdout, stderr, environment):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
     os.environ.clear()
     os.environ.update(environment)
+    for name, value in constants.items():
+        mock.patch(name, value).start()
 
     from extender.cli.main import main
 

@@ -29,6 +29,8 @@ class AlwaysReady:
     def problem(self):
         return ""
 
+    unreadiness = problem
+
     def relisting(self):
         return []
 

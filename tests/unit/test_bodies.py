@@ -1,13 +1,18 @@
 """A large request means what it would if it were parsed in one piece."""
 
 import asyncio
+import io
 import json
+from unittest.mock import Mock
 
+import aiohttp
 import pytest
 
 from extender.sandbox import objects
-from extender.verbs import bodies, wire
+from extender.verbs import app, bodies, wire
+from extender.verbs.bind import Binder
 from policy.model.fields import Malformed
+from tests.support.simulation import Simulation
 
 POD = objects.pod("p", 1, labels={"note": 'é☃ "}{'})
 NODES = {"metadata": {}, "items": [objects.node(f"n{n}", labels={"note": "☃]," * 90}) for n in range(40)]}
@@ -56,3 +61,20 @@ async def test_nodes_and_victims_read_the_same(indent):
 async def test_a_bad_one_names_its_cause(body, cause):
     with pytest.raises(Malformed, match=cause):
         await read(body)
+
+
+async def test_a_reply_that_runs_out_of_time_is_cut_off_and_the_next_is_served(aiohttp_client, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_PART_BYTES", 2**20)
+    first, second = asyncio.timeout(None), asyncio.timeout(None)
+    monkeypatch.setattr(app, "asyncio", Mock(wraps=asyncio, timeout=Mock(side_effect=[first, second])))
+    context = Simulation().context
+    client = await aiohttp_client(app.verbs_app(context, Binder(context), observing=False))
+    nodes = [objects.node(f"n{n}", labels={"note": "x" * 2**19}) for n in range(48)]  # More than sockets buffer.
+    body = json.dumps({"Pod": POD, "Nodes": {"items": nodes}}).encode()
+
+    unread = await client.post("/filter", data=io.BytesIO(body))
+    first.reschedule(0)
+    following = await client.post("/filter", data=io.BytesIO(body))
+    assert (await following.json())["Nodes"]["items"] == nodes
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await unread.read()
