@@ -46,6 +46,15 @@ class NominatedPods:
             if self._cluster.quotas.limit(namespace := before[node].pod.namespace):
                 self._cluster.dirty_namespaces.add(namespace)
 
+    def equals_on_node(self, uid: str) -> list[str]:
+        """The UIDs of the other pods of its priority that hold room where this one does."""
+        return [
+            other
+            for node, own in self.of(uid).items()
+            for other, holds in self._by_pod.items()
+            if other != uid and node in holds and holds[node].pod.attributes.priority == own.pod.attributes.priority
+        ]
+
     def against(self, pod: Pod) -> list[PodInfo]:
         return [
             hold

@@ -82,6 +82,9 @@ class PendingPods:
             self._update_hold(uid, old, new)
             if (new.phase, new.observed.needs) != (old.phase, old.observed.needs):
                 self._shapes.set(self._order(uid), self._shape(uid, new))
+            if new.held_node != old.held_node and not isinstance(event, events.NodeFound):  # Its room is not free yet.
+                for other in self.nominated.equals_on_node(uid):
+                    self.apply(other, events.RoomShared())
 
     def forget(self, uid: str) -> None:
         self.refusals.forget(uid)

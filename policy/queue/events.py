@@ -67,6 +67,10 @@ class NodesChanged(NamedTuple):
     nodes: Nodes
 
 
+class RoomShared(NamedTuple):
+    """A pod of the same priority has begun to wait for victims on the node where this one holds room."""
+
+
 class Tick(NamedTuple):
     """A controller starts the pod's turn. Timers fire, and a search begins if one is wanted."""
 
@@ -132,6 +136,7 @@ Event = (
     | PlanInvalid
     | Bound
     | NodesChanged
+    | RoomShared
     | Tick
     | NodeFound
     | VictimsFound

@@ -159,6 +159,18 @@ def _nodes_changed(event: events.NodesChanged, queued: QueuedPod, now: float) ->
 
 
 @_handle.register
+def _room_shared(event: events.RoomShared, queued: QueuedPod, now: float) -> QueuedPod:
+    """Until the other's victims have gone, both they and its hold count against this pod, so it waits for them too.
+
+    They may not be terminating yet, as the scheduler nominates before it evicts.
+    """
+    queued = queued._replace(preempt_after=now + phases.DELEGATED_SECONDS)
+    if queued.phase is Phase.EVICTING:
+        return queued
+    return phases.awaiting_victims(queued, queued.node, queued.preemption, now)
+
+
+@_handle.register
 def _tick(event: events.Tick, queued: QueuedPod, now: float) -> QueuedPod:
     if now >= queued.deadline:
         queued = _time_out(queued, now)

@@ -1,14 +1,16 @@
 """Priority preempts for CPUs that claims hold. With no kubelet, a victim terminates until the test deletes it."""
 
 import asyncio
+import math
 
 import pytest
 
 from extender.sandbox import objects
-from extender.sandbox.client import until
+from extender.sandbox.client import path_of, until
 from policy.model import kinds
 from policy.model.pending import PLAN_CONDITION
 from tests.support.cluster import LABEL, QUIET_SECONDS, budget
+from tests.support.proxy import held_until
 from tests.support.sandbox import MINOR
 
 
@@ -145,6 +147,37 @@ async def test_nobody_else_goes_across_a_restart_and_the_room_is_held(cluster):
     await finish(cluster, "first")
     assert (await cluster.bound("high"))["spec"]["nodeName"] == "n1"
     assert (await cluster.waiting(), await cluster.terminating()) == (["equal"], [])
+
+
+async def test_a_preemptor_keeps_its_room_when_an_equal_preempts_there_during_its_bind(cluster):
+    await cluster.cpu_nodes("n1", cpus=8, devices=16)
+    rival = await cluster.add("rival", 4, priorityClassName="high", schedulingGates=[{"name": "example.com/later"}])
+    proxy, resumed = await cluster.proxy(), asyncio.Event()
+    await cluster.start_without_gate(proxy=proxy)
+    await holder(cluster, "low", 4)
+    await holder(cluster, "mid", 4, "mid")
+    await cluster.add("first", claimed=4, priorityClassName="high")
+    await cluster.evicted("low")
+    read = proxy.on("GET", "/resourceclaims/first-", held_until(resumed), times=math.inf)
+    await finish(cluster, "low")
+
+    async def binding():
+        return read.hits
+
+    async def preempting():
+        return await cluster.terminating() == ["mid"]
+
+    await until(binding, "bind to read the claim")
+    await cluster.add("second", 4, priorityClassName="high")
+    await until(preempting, "the second preemption")
+    await cluster.api.patch(path_of(rival), {"spec": {"schedulingGates": None}})
+    resumed.set()
+    await cluster.rejected("rival", "Insufficient cpu")
+    await cluster.rejected("first", "Insufficient cpu")
+    await asyncio.sleep(QUIET_SECONDS)
+    await finish(cluster, "mid")
+    await cluster.fills({"n1": 8})
+    assert await cluster.waiting() == ["rival"]
 
 
 @pytest.mark.skipif(MINOR < 36, reason="the gate came in 1.36")

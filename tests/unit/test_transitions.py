@@ -89,6 +89,13 @@ CASES = {
         "n1",
         do.Nominate("n1", 9),
     ),
+    "a-pod-whose-room-is-shared-keeps-it-when-rejected": (
+        [*VICTIMS_GONE, DONE, on.Passed(), on.RoomShared(), on.Rejected(["n1"], "n1")],
+        Phase.AWAITING_VICTIMS,
+        "n1",
+        None,
+    ),
+    "and-one-that-is-evicting-goes-on": ([*RECORDED, on.RoomShared()], Phase.EVICTING, "n1", do.Evict("a")),
     "a-bound-pod-loses-its-plan": ([*EVICTED, on.Bound()], Phase.DONE, "", do.RecordPlan(None)),
     "an-old-offer-is-confirmed-without-a-hold": (
         [*REJECTED, on.NothingFound(), 5, on.VictimsFound("n1", {}, 1, ("a",))],

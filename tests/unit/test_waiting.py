@@ -207,3 +207,39 @@ async def test_scores_stay_in_range_when_a_pod_lands_between_filter_and_prioriti
         await filter_verb.filter_nodes(sim.context, args)
         sim.add_running("r", "n1", 3)
         assert await filter_verb.prioritize(sim.context, args) == [{"Host": "n1", "Score": score}]
+
+
+@pytest.mark.parametrize("second_evicted_by", ["us", "the scheduler"])
+@pytest.mark.parametrize("first_has", ["victims", "a nomination", "passed filter"])
+async def test_a_preemptor_keeps_its_room_when_an_equal_preempts_on_the_same_node(first_has, second_evicted_by):
+    sim = Simulation()
+    sim.add_node("n1", 8)
+    sim.add_running("a", "n1", 4, 1)
+    sim.add_running("b", "n1", 4, 2)
+    await rejected(sim, "rival", priority=9, nodes=["elsewhere"], preemptionPolicy="Never")
+    await rejected(sim, "first", priority=9, nodes=["n1"])
+    assert sim.terminating() == ["a"]
+    if first_has != "victims":
+        sim.delete("a")
+        await sim.run()
+    if first_has == "passed filter":
+        assert await sim.attempt("first", "n1") == ["n1"]
+
+    if second_evicted_by == "us":
+        await rejected(sim, "second", priority=9, nodes=["n1"])
+    else:  # It nominates at once, and deletes its victims in the background.
+        sim.add_pending("second", 4, 9)
+        assert await sim.preempt("second", n1=["b"]) == {"n1": ["b"]}
+        sim.set_status("second", {"nominatedNodeName": "n1"})
+        await sim.run(1)
+        assert "b" not in sim.terminating()
+        sim.terminate("b")
+    for _ in range(3):
+        assert [await sim.attempt(name, "n1") for name in ("first", "second", "rival")] == [[], [], []]
+        assert [sim.held_nodes(name) for name in ("first", "second", "rival")] == [["n1"], ["n1"], []]
+        await sim.run(15)
+
+    sim.delete("a")
+    sim.delete("b")
+    await sim.run()
+    assert [await sim.attempt(name, "n1") for name in ("rival", "first", "second")] == [[], ["n1"], ["n1"]]
