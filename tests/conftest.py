@@ -10,6 +10,10 @@ os.environ.setdefault("GOMEMLIMIT", "700MiB")
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        # Linux shares the processor between sessions first, and each server has its own. In one session, the workers
+        # and their proxies would get one server's share between them.
+        os.setsid()
     config.addinivalue_line("markers", "gates(profile): the feature gates of the test's control plane")
     config.addinivalue_line("markers", "long: it takes half a minute or more, so it starts early")
 
