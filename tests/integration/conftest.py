@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support import forking
 from tests.support.sandbox import connected, new_sandbox
 
 
@@ -37,3 +38,9 @@ async def own_cluster(request):
     with new_sandbox(_profile(request)) as sandbox:
         async with connected(sandbox, new=True, wipe=False) as cluster:
             yield cluster
+
+
+@pytest.fixture
+def patient_filter(monkeypatch):
+    """For tests of what a forecast decides. On a busy machine, a new selector's first answer can take over 50 ms."""
+    monkeypatch.setitem(forking.CONSTANTS, "extender.verbs.filter.FORECAST_SECONDS", 10)

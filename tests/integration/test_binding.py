@@ -80,6 +80,7 @@ async def test_bind_makes_one_call_and_one_more_for_each_claim(cluster, proxy):
 
 
 @pytest.mark.parametrize(("case", "reads"), [("only attempt", 0), ("second attempt", 1), ("unequal devices", 1)])
+@pytest.mark.usefixtures("patient_filter")
 async def test_bind_trusts_a_cached_allocation_only_where_no_other_could_matter(cluster, case, reads):
     await cluster.cpu_nodes("n1", cpus=10)
     dear = {"name": CPU, "selector": f'"dear" in device.attributes["{CPU}"]'}

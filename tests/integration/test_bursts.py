@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from extender.sandbox import objects
 from extender.sandbox.client import until
 from tests.support.cluster import CPU, LABEL
@@ -78,6 +80,7 @@ async def test_a_pod_stays_counted_when_its_device_leaves_the_slice(cluster):
     await cluster.rejected("plain", SHORT_OF_CPU)
 
 
+@pytest.mark.usefixtures("patient_filter")
 async def test_a_refused_pod_goes_on_to_another_node_without_looping(cluster):
     """The library lacks two-variable comprehensions, so filter cannot tell that the pod will get the large device."""
     driver = "sizes.example.com"
@@ -148,6 +151,7 @@ async def test_plain_pods_prefer_the_node_that_claims_have_not_filled(cluster):
     assert [(await cluster.place(f"p{n}", 1))["spec"]["nodeName"] for n in range(3)] == ["n2"] * 3
 
 
+@pytest.mark.usefixtures("patient_filter")
 async def test_a_long_reply_to_prioritize_names_only_the_better_nodes_and_still_steers(cluster):
     small, large = [f"n{n:03}" for n in range(0, 300, 30)], [f"n{n:03}" for n in range(300) if n % 30]
     for name in sorted(small + large):

@@ -219,6 +219,7 @@ async def test_a_taint_rule_blocks_in_whichever_version_is_served(cluster):
     await cluster.bound("second")
 
 
+@pytest.mark.usefixtures("patient_filter")
 async def test_healthy_devices_are_preferred_to_unknown_ones(cluster):
     for name, attributes in (("a-unknown", {}), ("healthy", {"broken": False}), ("z-unknown", {})):
         await cluster.gpu_node(name, *(objects.device(f"gpu-{n}", attributes) for n in range(4)))
@@ -242,6 +243,7 @@ async def test_a_tenant_cannot_forge_a_quarantine(cluster):
     assert [claim["metadata"]["namespace"] for claim in await cluster.all(kinds.CLAIM)] == ["team"]
 
 
+@pytest.mark.usefixtures("patient_filter")
 async def test_on_devices_that_differ_in_worth_pods_created_one_at_a_time_see_no_refusal(cluster):
     driver, sizes = "sizes.example.com", [1, 8, 2, 6, 4]
     rules = [
