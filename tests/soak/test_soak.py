@@ -19,7 +19,7 @@ REST_SECONDS = 22
 READABLE_HISTORY = ["--storage-media-type=application/json", "--etcd-compaction-interval=0"]
 
 
-@pytest.mark.timeout(SECONDS + 600)
+@pytest.mark.timeout(SECONDS + workload.OVERTIME_SECONDS + 600)
 @pytest.mark.long
 async def test_the_guarantees_hold_and_the_cluster_comes_to_rest(tmp_path):
     chance, oracle = random.Random(SEED), Oracle(workload.CPUS)
@@ -45,4 +45,4 @@ async def test_the_guarantees_hold_and_the_cluster_comes_to_rest(tmp_path):
     oracle.check_at_rest()
     print(f"seed {SEED}: {dict(oracle.counts)}, through {dict(load.mishaps)}")
     assert not oracle.faults, "\n".join([*oracle.faults, f"The extender's log is {log}."])
-    assert min(oracle.counts[what] for what in ("binds", "evictions", "quarantines")) > 0
+    assert load.missing() == []

@@ -16,6 +16,7 @@ NODES, CPUS, DEVICES = [f"n{n}" for n in range(12)], 8, 12
 LIFETIMES = {"low": (30, 90), "mid": (10, 30), "high": (4, 12)}
 MOST_WAITING = {"low": 6, "mid": 3, "high": 2}
 GUARDED = {"app": "guarded"}
+OVERTIME_SECONDS = 180
 
 
 def policy(chance):
@@ -34,6 +35,14 @@ class Workload:
         await self.cluster.cpu_nodes(*NODES, cpus=CPUS, devices=DEVICES)
         await self.cluster.create_all([budget("b", GUARDED, minAvailable=3), quota("q", {"cpu": "16"})])
 
+    def missing(self):
+        """What has yet to happen for the run to have tested anything."""
+        return [what for what in ("binds", "evictions", "quarantines") if not self.oracle.counts[what]]
+
+    def goes_on(self, until):
+        """On a slow machine, one restart can take most of a short run."""
+        return time.monotonic() < until + (OVERTIME_SECONDS if self.missing() else 0)
+
     async def kubelets(self):
         """Runs bound pods, and finishes deletions after a grace period of up to 3 s."""
         while True:
@@ -49,8 +58,8 @@ class Workload:
 
     async def users(self, until):
         """Keeps pods of each priority waiting, and ends each running pod when its time is up."""
-        while (now := time.monotonic()) < until:
-            pods = self.oracle.pods
+        while self.goes_on(until):
+            now, pods = time.monotonic(), self.oracle.pods
             waiting = Counter(pod["spec"]["priorityClassName"] for pod in pods if not node_of(pod))
             priority = self.chance.choices(list(LIFETIMES), [6, 2, 1])[0]
             with suppress(ApiError):
@@ -86,6 +95,9 @@ class Workload:
                     self.mishaps[mishap.__name__] += 1
                     await mishap()
                     await asyncio.sleep(self.chance.uniform(1, 6))
+        while "quarantines" in self.missing() and self.goes_on(until):
+            await self.fail_device()
+            await asyncio.sleep(3)
 
     async def fail_device(self):
         running = [p for p in self.oracle.pods if p["status"]["phase"] == "Running" and self.oracle.devices_of(p)]
