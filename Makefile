@@ -14,9 +14,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(READY)
 	$(BIN)/dra-extender demo $(ARGS)
 
-# Most tests wait on other processes, so more workers than cores still pay.
+# Most tests wait on other processes, so more workers than cores still pay. Too many make calls time out.
 test: $(READY)
-	$(BIN)/pytest -q -n 7 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n 5 --dist loadgroup $(ARGS)
 
 # Without the released unit tests, which `test` runs as one more test.
 test-unit: $(READY)
