@@ -59,6 +59,7 @@ async def test_every_panel_has_data_and_every_rule_loads(cluster, tmp_path):
     prometheus = await Prometheus(cluster).start(tmp_path)
     await cluster.burst(10)
     await cluster.fills({"n1": 16, "n2": 16})
+    await until(lambda: prometheus.query("sum(dra_extender_pods_bound_total) == 8"), "every bind to be scraped")
     for target in (target for panel in DASHBOARD["panels"] for target in panel.get("targets", [])):
         expression = target["expr"].replace("$__rate_interval", "5m")
         await until(lambda expression=expression: prometheus.query(expression), expression, 20)
