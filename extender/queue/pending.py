@@ -82,7 +82,8 @@ class PendingPods:
             self._update_hold(uid, old, new)
             if (new.phase, new.observed.needs) != (old.phase, old.observed.needs):
                 self._shapes.set(self._order(uid), self._shape(uid, new))
-            if new.held_node != old.held_node and not isinstance(event, events.NodeFound):  # Its room is not free yet.
+            newly_held = new.held_node and new.held_node not in old.held_nodes
+            if newly_held and not isinstance(event, events.NodeFound):  # Its room is not free yet.
                 for other in self.nominated.equals_on_node(uid):
                     self.apply(other, events.RoomShared())
 
@@ -220,6 +221,7 @@ class PendingPods:
         if new.evicting != old.evicting:
             self.nominated.set_evicting(uid, new.evicting)
         # Once its victims have gone, the pod may get other devices than we foresaw.
-        if new.held_node != old.held_node or (new.phase is Phase.NOMINATED and old.phase is not Phase.NOMINATED):
-            pod, node_info = self.cluster.pods.items.get(uid), self.cluster.ledger.node_infos.get(new.held_node)
-            self.nominated.set(uid, [self.evaluators.price_hold(pod, node_info)] if pod and node_info else [])
+        if new.held_nodes != old.held_nodes or (new.phase is Phase.NOMINATED and old.phase is not Phase.NOMINATED):
+            pod = self.cluster.pods.items.get(uid)
+            node_infos = filter(None, map(self.cluster.ledger.node_infos.get, new.held_nodes))
+            self.nominated.set(uid, [self.evaluators.price_hold(pod, info) for info in node_infos] if pod else [])

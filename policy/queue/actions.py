@@ -109,7 +109,8 @@ def _eviction_step(queued: QueuedPod) -> Action:
 
 
 def _plan_to_record(queued: QueuedPod) -> PlanRecord | None:
-    return PlanRecord(queued.node, queued.preemption.victims) if queued.preemption.victims else None
+    node, preemption = queued.fallback or (queued.node, queued.preemption)
+    return PlanRecord(node, preemption.victims) if preemption.victims else None
 
 
 def _nomination_to_write(queued: QueuedPod) -> str | None:
@@ -118,9 +119,11 @@ def _nomination_to_write(queued: QueuedPod) -> str | None:
         if observed.nominated != queued.node:
             return queued.node
         # Only a change requeues the pod. Removing our condition is one; without that, clear and set again.
-        return None if observed.plan else ""
+        return None if observed.plan and not _plan_to_record(queued) else ""
     if queued.preemption.started and observed.nominated != queued.node:
         return queued.node if queued.preemption.nominations < _MAX_NOMINATIONS else None
+    if queued.preemption.incidental and not queued.preemption.nominations and observed.nominated != queued.node:
+        return queued.node  # Others see the hold by it. Only once: the scheduler clears it if no victim is marked.
     return "" if queued.abandoned else None
 
 

@@ -22,7 +22,7 @@ def succeeded(event: events.Succeeded, queued: QueuedPod, now: float) -> QueuedP
         case RecordPlan(plan):
             return _written(queued, event.version, now, plan=plan)
         case Nominate(node):
-            nominations = queued.preemption.nominations + queued.preemption.started
+            nominations = queued.preemption.nominations + (queued.preemption.started or queued.preemption.incidental)
             queued = queued._replace(errors=0, preemption=queued.preemption._replace(nominations=nominations))
             return _written(queued, event.version, now, nominated=node)
         case Evict(uid):

@@ -8,7 +8,7 @@ MAX_DELEGATIONS = 3
 
 def has_room_coming(queued: QueuedPod) -> bool:
     """True if the pod holds room that it has yet to try. Further victims would go in vain."""
-    return queued.holds_room and queued.phase is not Phase.SCHEDULING
+    return bool(queued.fallback) or (queued.holds_room and queued.phase is not Phase.SCHEDULING)
 
 
 def may_fit_outside_sample(queued: QueuedPod) -> bool:

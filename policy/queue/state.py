@@ -99,6 +99,15 @@ class Preemption(NamedTuple):
     started: bool = False
     """Somebody has been evicted, or may have been, so choosing another node would waste that."""
     nominations: int = 0
+    incidental: bool = False
+    """The pods that this one waits for were leaving anyway, so choosing another node wastes nothing."""
+
+
+class Fallback(NamedTuple):
+    """The preemption that a pod goes back to if the free node that it is trying does not take it."""
+
+    node: str
+    preemption: Preemption
 
 
 class Step(StrEnum):
@@ -163,10 +172,16 @@ class QueuedPod(NamedTuple):
     errors: int = 0
     """API calls that have failed since the pod last made progress."""
     paused_until: float = -math.inf
+    fallback: Fallback | None = None
+    """Its room stays held too, or others would take it and further victims would have to go."""
 
     @property
     def held_node(self) -> str:
         return self.node if self.holds_room else ""
+
+    @property
+    def held_nodes(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.held_node, self.fallback.node if self.fallback else "")))
 
     @property
     def is_preempting(self) -> bool:
@@ -180,7 +195,8 @@ class QueuedPod(NamedTuple):
     @property
     def evicting(self) -> tuple[str, ...]:
         """The UIDs of the pods that others may count on to leave."""
-        return self.preemption.evicted + self.preemption.remaining
+        preemption = self.fallback.preemption if self.fallback else self.preemption
+        return preemption.evicted + preemption.remaining
 
     @property
     def wants_search(self) -> bool:

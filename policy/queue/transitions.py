@@ -13,6 +13,7 @@ from policy.queue.events import Event
 from policy.queue.state import (
     MAX_STRIKES,
     NO_NODES,
+    Fallback,
     NodeBackoff,
     Offer,
     Phase,
@@ -42,12 +43,21 @@ def _follow_nomination(queued: QueuedPod, now: float) -> QueuedPod:
     actual = queued.observed.nominated
     if queued.nomination and queued.nomination.requeued and actual != queued.node:
         queued = _unanswered(queued, now)
+    queued = _fall_back(queued, now)
     if queued.abandoned and queued.abandoned != actual:
         queued = queued._replace(abandoned="")
     if actual and not queued.abandoned and queued.phase in (Phase.UNSCHEDULABLE, Phase.DELEGATED):
         # It is the scheduler's own preemption, or an earlier process's work. A search tells if it still holds.
         return phases.awaiting_victims(queued, actual, Preemption(), now)
     return queued
+
+
+def _fall_back(queued: QueuedPod, now: float) -> QueuedPod:
+    """Once its try of a free node has failed, in whatever way, a preemptor waits for its victims again."""
+    if not (fallback := queued.fallback) or queued.phase in (Phase.NOMINATED, Phase.SCHEDULING):
+        return queued
+    queued = queued._replace(fallback=None)
+    return phases.awaiting_victims(queued, *fallback, now) if queued.phase is Phase.UNSCHEDULABLE else queued
 
 
 def _retry_or_fail(queued: QueuedPod, strikes: int, now: float) -> QueuedPod:
@@ -165,7 +175,7 @@ def _room_shared(event: events.RoomShared, queued: QueuedPod, now: float) -> Que
     They may not be terminating yet, as the scheduler nominates before it evicts.
     """
     queued = queued._replace(preempt_after=now + phases.DELEGATED_SECONDS)
-    if queued.phase is Phase.EVICTING:
+    if queued.phase is Phase.EVICTING or queued.fallback:
         return queued
     return phases.awaiting_victims(queued, queued.node, queued.preemption, now)
 
@@ -198,6 +208,10 @@ def _time_out(queued: QueuedPod, now: float) -> QueuedPod:
 def _node_found(event: events.NodeFound, queued: QueuedPod, now: float) -> QueuedPod:
     if not queued.search:
         return queued
+    if queued.phase is Phase.AWAITING_VICTIMS and event.node != queued.node and not queued.preemption.incidental:
+        queued = queued._replace(
+            fallback=Fallback(queued.node, queued.preemption._replace(started=True, nominations=0))
+        )
     found = NodeBackoff(event.free, event.generation)
     return phases.nominated(queued._replace(deferred=False), event.node, found, now, hold=True)
 
@@ -217,7 +231,7 @@ def _victims_found(event: events.VictimsFound, queued: QueuedPod, now: float) ->
         return phases.nominated(queued, node, NodeBackoff(event.free, event.generation), now, hold=not victims)
     if victims:
         return phases.evicting(queued, node, Preemption(victims, remaining=victims))
-    return phases.awaiting_victims(queued, node, Preemption(), now)
+    return phases.awaiting_victims(queued, node, Preemption(incidental=True), now)
 
 
 @_handle.register

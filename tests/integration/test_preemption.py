@@ -180,6 +180,46 @@ async def test_a_preemptor_keeps_its_room_when_an_equal_preempts_there_during_it
     assert await cluster.waiting() == ["rival"]
 
 
+async def test_a_pod_that_takes_over_anothers_victim_is_nominated_there(cluster):
+    await cluster.cpu_nodes("n1", cpus=4, devices=8)
+    await cluster.start_without_gate()
+    await holder(cluster, "low", 4)
+    await cluster.add("mid", 4, priorityClassName="mid")
+    await cluster.evicted("low")
+    await cluster.add("high", 4, priorityClassName="high")
+
+    async def taken_over():
+        return [(await cluster.pod(n))["status"].get("nominatedNodeName") for n in ("high", "mid")] == ["n1", None]
+
+    await until(taken_over, "the nomination to pass to the higher priority")
+    await finish(cluster, "low")
+    await cluster.bound("high")
+
+
+async def test_a_preemptor_keeps_its_victims_room_when_a_free_node_is_taken_from_it(cluster):
+    await cluster.cpu_nodes("n1", "n2", cpus=4, devices=8)
+    scheduler = await cluster.start_without_gate()
+    await holder(cluster, "low", 4)
+    await holder(cluster, "blocker", 4, "high", "n2")
+    await cluster.add("preemptor", 4, priorityClassName="mid")
+    await cluster.evicted("low")
+    await cluster.add("equal", 4, priorityClassName="mid", **on("n1"))
+    await cluster.rejected("equal", "Insufficient cpu")
+
+    async def nominated(node):
+        return (await cluster.pod("preemptor"))["status"].get("nominatedNodeName") == node
+
+    scheduler.kill()  # Or it would bind the preemptor before the node can be taken.
+    await finish(cluster, "blocker")
+    await until(lambda: nominated("n2"), "the free node to be tried")
+    await cluster.add("taker", 4, nodeName="n2", priorityClassName="high")
+    await finish(cluster, "low")
+    await asyncio.sleep(QUIET_SECONDS)
+    scheduler.start()
+    await cluster.fills({"n1": 4, "n2": 4})
+    assert (await cluster.waiting(), await cluster.terminating()) == (["equal"], [])
+
+
 @pytest.mark.skipif(MINOR < 36, reason="the gate came in 1.36")
 @pytest.mark.gates("gate")
 async def test_with_the_gate_on_the_scheduler_counts_our_statuses_and_preempts_by_itself(cluster):

@@ -243,3 +243,82 @@ async def test_a_preemptor_keeps_its_room_when_an_equal_preempts_on_the_same_nod
     sim.delete("b")
     await sim.run()
     assert [await sim.attempt(name, "n1") for name in ("rival", "first", "second")] == [[], ["n1"], ["n1"]]
+
+
+async def test_a_pod_that_takes_over_anothers_victims_says_so_by_a_nomination(sim):
+    await rejected(sim, "high", priority=5)
+    await rejected(sim, "higher", priority=9)
+    assert (sim.nominated("higher"), sim.nominated("high")) == ("n1", "n2")
+    sim.restart()
+    assert (sim.held_nodes("higher"), sim.held_nodes("high")) == (["n1"], ["n2"])
+
+
+async def test_it_does_not_write_that_again_once_the_scheduler_has_cleared_it(sim):
+    sim.terminate("low")
+    await rejected(sim, "high", priority=5)
+    sim.set_status("high", {"nominatedNodeName": None})
+    await sim.run(100)
+    assert (sim.writes, sim.held_nodes("high")) == ([("high", {"nominatedNodeName": "n1"})], ["n1"])
+
+
+async def test_and_it_lets_that_room_go_at_once_for_a_free_node(sim):
+    sim.terminate("low")
+    await rejected(sim, "high", priority=5)
+    sim.delete("mid")
+    await sim.run()
+    assert sim.held_nodes("high") == ["n2"]
+
+
+async def trying_a_free_node(sim, evicted_by):
+    """`high` waits for its victim on n1 when n3 comes free."""
+    sim.add_node("n3")
+    sim.add_running("top", "n3", 4, 9)
+    if evicted_by == "us":
+        await rejected(sim, "high", priority=5, nodes=["n1", "n2", "n3"])
+    else:
+        sim.add_pending("high", 4, 5)
+        assert await sim.attempt("high", "n1", "n2", "n3") == []
+        assert await sim.preempt("high", n1=["low"]) == {"n1": ["low"]}
+        sim.set_status("high", {"nominatedNodeName": "n1"})
+        sim.terminate("low")
+        await sim.run(0.5)
+    sim.delete("top")
+    await sim.run()
+    assert (sim.terminating(), sim.nominated("high")) == (["low"], "n3")
+
+
+@pytest.mark.parametrize("evicted_by", ["us", "the scheduler"])
+@pytest.mark.parametrize("failure", ["it is taken", "it is taken after filter", "the scheduler rejects it"])
+async def test_a_preemptor_keeps_its_victims_room_while_it_tries_a_free_node(sim, evicted_by, failure):
+    await trying_a_free_node(sim, evicted_by)
+    await rejected(sim, "equal", priority=5, nodes=["n1"])
+    assert sim.held_nodes("equal") == []
+    if failure == "it is taken after filter":
+        assert await sim.attempt("high", "n1", "n2", "n3") == ["n3"]
+        assert await sim.preempt("high", n2=["mid"]) == {}
+    if failure != "the scheduler rejects it":
+        sim.add_running("other", "n3", 4, 9)
+    offered = ["n1", "n2"] if failure == "the scheduler rejects it" else ["n1", "n2", "n3"]
+    assert await sim.attempt("high", *offered) == []
+    await sim.run(5)
+    assert (sim.terminating(), sim.held_nodes("high"), sim.nominated("high")) == (["low"], ["n1"], "n1")
+    sim.delete("low")
+    await sim.run()
+    assert [await sim.attempt(name, "n1") for name in ("equal", "high")] == [[], ["n1"]]
+
+
+async def test_a_restart_during_that_try_keeps_the_plan(sim):
+    await trying_a_free_node(sim, "us")
+    sim.restart()
+    assert sim.held_nodes("high") == ["n1"]
+
+
+async def test_once_it_is_bound_there_the_victims_room_goes_to_others(sim):
+    await trying_a_free_node(sim, "us")
+    await rejected(sim, "p", nodes=["n1"])
+    assert await sim.attempt("high", "n3") == ["n3"]
+    sim.pod("high")["spec"]["nodeName"] = "n3"
+    sim.put(sim.pod("high"))
+    sim.delete("low")
+    await sim.run()
+    assert (sim.held_nodes("high"), sim.plan("high"), sim.held_nodes("p")) == ([], "", ["n1"])
