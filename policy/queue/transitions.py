@@ -136,6 +136,10 @@ def _observed(event: events.Observed, queued: QueuedPod, now: float) -> QueuedPo
         queued = queued._replace(deadline=math.inf)
     if pod.version < before.version:  # The watch has yet to show our own last write.
         pod = before._replace(needs=pod.needs)
+    moved = pod.nominated not in ("", before.nominated, queued.node)
+    if moved and queued.phase is Phase.AWAITING_VICTIMS and queued.preemption == Preemption():
+        # What we took for the scheduler's choice was an earlier nomination. Its victims are on this node.
+        queued = phases.awaiting_victims(queued, pod.nominated, Preemption(), now)
     return phases.with_changed(queued._replace(observed=pod), NO_NODES if pod.needs == before.needs else None)
 
 

@@ -322,3 +322,15 @@ async def test_once_it_is_bound_there_the_victims_room_goes_to_others(sim):
     sim.delete("low")
     await sim.run()
     assert (sim.held_nodes("high"), sim.plan("high"), sim.held_nodes("p")) == ([], "", ["n1"])
+
+
+@pytest.mark.parametrize("chosen, victim", [("n1", "low"), ("n2", "mid")])
+async def test_room_is_held_where_the_scheduler_preempts_whatever_the_earlier_nomination(sim, chosen, victim):
+    sim.add_pending("high", 4, 5)
+    sim.set_status("high", {"nominatedNodeName": "n1"})
+    assert (await sim.filter("high", "n1"))["NodeNames"] == []
+    assert list(await sim.preempt("high", n1=["low"], n2=["mid"])) == ["n1", "n2"]
+    sim.set_status("high", {"nominatedNodeName": chosen})
+    sim.terminate(victim)
+    await sim.run(5)
+    assert (sim.held_nodes("high"), sim.nominated("high"), sim.terminating()) == ([chosen], chosen, [victim])
