@@ -126,6 +126,7 @@ class Oracle:
             )
         if "deletionTimestamp" in pod["metadata"] and condition(pod, "DisruptionTarget"):
             self._evicted_at.setdefault(uid, now)
+            self.counts["evictions"] = len(self._evicted_at)
         if wanted := node_of(pod) or pod["status"].get("nominatedNodeName"):
             before = old and (node_of(old) or old["status"].get("nominatedNodeName"))
             if before != wanted or node_of(pod) != node_of(old):
@@ -167,7 +168,6 @@ class Oracle:
         """One preemptor's victims are on one node, unless that node or the quota was taken from it in between."""
         by_preemptor = defaultdict(list)
         for victim, at in sorted(self._evicted_at.items(), key=lambda item: item[1]):
-            self.counts["evictions"] += 1
             if preemptor := self._known.get(self._preemptors.get(victim)):
                 pod = self._known[victim]
                 by_preemptor[preemptor["metadata"]["uid"]].append(Eviction(name_of(pod), node_of(pod), at))
