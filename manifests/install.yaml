@@ -136,6 +136,9 @@ metadata:
     app.kubernetes.io/name: dra-extender
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [dra-extender], verbs: [list, watch]}
+  # The Lease by which the webhook knows that we are ready.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [dra-extender-ready], verbs: [patch]}
   # Quarantine, where placeholders are the method.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create, patch, delete]}
 ---
@@ -250,6 +253,7 @@ spec:
             - serve
             - --policy=/etc/dra-extender/policy.yaml
             - --follow-lease=dra-extender/dra-extender
+            - --ready-lease=dra-extender/dra-extender-ready
             - --log-level=info
           ports:
             - {name: metrics, containerPort: 8889}

@@ -162,13 +162,18 @@ class Cluster:
         self.quotas.reset(policy)
         for resource_quota in self.resource_quotas.items.values():
             self.quotas.quota_changed(None, resource_quota)
-        yield from self.inventory.adopt(policy.rules)
+        yield from self.inventory.adopt(policy.rules, self._slice_failed)
         for uid in list(self.ledger.pod_infos):
             self._recount(uid)
             yield
         for name in self.ledger.node_infos:
             self.dirty_nodes.add(name)
         self.generation += 1
+
+    def _slice_failed(self, source: Slice) -> None:
+        log.exception("could not apply the policy to a slice", slice=source.name)
+        raw = {"metadata": {"name": source.name}, "spec": {"nodeName": source.node}}
+        self.slices.mark_unreadable(source.name, raw, "the policy could not be applied to it: see the log")
 
     def _recount(self, uid: str) -> None:
         pod = self.pods.items.get(uid)

@@ -57,6 +57,8 @@ class HealthTracker:
             device = changed.record.device
             self._inventory.set_signals((changed.namespace, device), ((device, new.record),) if new else ())
             self.dirty_pools.add(device.pool)
+            if not new:
+                self.lapsed.discard(device)
 
     def claim_changed(self, key: ClaimKey, old: Claim | None, new: Claim | None) -> None:
         self.quarantine_changed(old.quarantine if old else None, new.quarantine if new else None)

@@ -91,12 +91,18 @@ class Inventory:
     def nodes_of(self, pool: PoolId) -> set[str]:
         return {s.node for s in self._slices.get(pool, {}).values()}
 
-    def adopt(self, rules: tuple[Rule, ...]) -> Iterator[None]:
-        """Revalues the pools, one for each step."""
+    def adopt(self, rules: tuple[Rule, ...], failed: Callable[[Slice], None] | None = None) -> Iterator[None]:
+        """Revalues the pools, one for each step. `failed` hears of each slice of a pool that makes that raise."""
         self._rules = rules
         for pool_id in list(self.pools):
-            if pool_id in self.pools:
-                self._rebuild_pool(pool_id, self.nodes_of(pool_id))
+            try:
+                if pool_id in self.pools:
+                    self._rebuild_pool(pool_id, self.nodes_of(pool_id))
+            except Exception:
+                if not failed:
+                    raise
+                for source in self._slices.get(pool_id, {}).values():
+                    failed(source)
             yield
 
     def slice_changed(self, old: Slice | None, new: Slice | None) -> None:

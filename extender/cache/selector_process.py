@@ -2,8 +2,10 @@
 
 It forks a child to do the work. The kernel kills that child when one evaluation passes its limit of processor time,
 and the allocator fails it past its limit of memory. The parent then reports it, and forks another in milliseconds.
+If the child ends in any other way it may leave half a message behind, so the parent ends too, and is started afresh.
 """
 
+import mmap
 import os
 import resource
 import signal
@@ -33,29 +35,34 @@ def main() -> None:
     _compile("quantity('1').isInteger()").matches(Device("", "", {}, {}))  # So that no child pays for the first use.
     connection = Connection(0)
     connection.send(None)
+    evaluating = mmap.mmap(-1, 1)  # A flag that the child shares.
     while True:
         if not (child := os.fork()):
-            _serve(connection)
-        if not os.waitpid(child, 0)[1]:
+            _serve(connection, evaluating)
+        killed = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (-signal.SIGKILL, -signal.SIGTERM)
+        if killed or not evaluating[0]:
             return
+        evaluating[0] = False
         connection.send(None)
 
 
-def _serve(connection: Connection) -> None:
-    """Exits with 0 when the extender has gone."""
-    status = 1
+def _serve(connection: Connection, evaluating: mmap.mmap) -> None:
     try:
         with suppress(ValueError, OSError):  # The limit may be lower already.
             resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
         while True:
-            connection.send(_answer(*connection.recv()))
-    except (EOFError, ConnectionError):
-        status = 0
+            request = connection.recv()
+            evaluating[0] = True
+            reply = _answer(*request)
+            evaluating[0] = False
+            connection.send(reply)
     finally:
-        os._exit(status)
+        os._exit(0)
 
 
-def _answer(expression: str, devices: list[Device]) -> tuple[bool, selectors.Reads, list[Answer]]:
+def _answer(expression: str, devices: list[Device]) -> tuple[bool, selectors.Reads, list[Answer], float]:
+    """Whether the selector is usable, what it reads, its first answers, and the processor time that they took."""
+    began = time.process_time()
     with _limited(COMPILE_SECONDS):
         program = _compile(expression)
     answers: list[Answer] = []
@@ -65,7 +72,7 @@ def _answer(expression: str, devices: list[Device]) -> tuple[bool, selectors.Rea
             answers.append(program.evaluate(device))
         if time.monotonic() > until:
             break
-    return not program.problem, program.reads, answers
+    return not program.problem, program.reads, answers, time.process_time() - began
 
 
 @contextmanager

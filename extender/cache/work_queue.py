@@ -17,6 +17,8 @@ class WorkQueue(Generic[K]):
 
     def __init__(self, wakeup: asyncio.Event | None = None, clock: Callable[[], float] = time.monotonic) -> None:
         self.wakeup = wakeup or asyncio.Event()
+        self.paused = False
+        """Nobody is taking keys, so `add` keeps none. Whoever ends the pause must look at everything."""
         self._clock = clock
         self._keys: set[K] = set()
         self._timers: dict[K, float] = {}
@@ -24,8 +26,9 @@ class WorkQueue(Generic[K]):
         self._serial = count()
 
     def add(self, key: K) -> None:
-        self._keys.add(key)
-        self.wakeup.set()
+        if not self.paused:
+            self._keys.add(key)
+            self.wakeup.set()
 
     def add_after(self, key: K, seconds: float) -> None:
         self.set_timer(key, self._clock() + seconds)

@@ -20,6 +20,7 @@ CHECKS = {
     "leader": install_checks.leader,
     "calls": install_checks.calls,
     "webhook": install_checks.webhook,
+    "routing": install_checks.routing,
     "policy": install_checks.policy,
     "drivers": ledger_checks.drivers,
     "nodes": ledger_checks.nodes,

@@ -50,7 +50,9 @@ def on_nodes(cluster: Cluster, pod: Pod, names: Sequence[str]) -> Json:
                 }
             )
     placeable = any(node["fits"] and node["eligible"] for node in nodes)
-    best = None if placeable else min(plans, key=lambda plan: (plan.splits_group, plan.rank()), default=None)
+    best = (
+        None if placeable else min(plans, key=lambda plan: (plan.splits_group, plan.rank(), plan.foreign), default=None)
+    )
     return {
         "pod": str(pod),
         "nodes": nodes,

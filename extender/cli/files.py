@@ -69,7 +69,7 @@ def parser_of(kind: Kind) -> Callable[[Json], Any]:
 def _parse_pod(raw: Json) -> Pod:
     """A bound pod keeps its constraints too, as a command may ask where else it could go."""
     pod = pods.parse_pod(raw)
-    pod.pending = pod.pending or pending.parse_pending(fields.section(raw, "spec"), {})
+    pod.pending = pod.pending or pending.parse_pending(fields.section(raw, "spec"), {}, pod.name)
     return pod
 
 

@@ -1,5 +1,6 @@
 """Reads a snapshot from a cluster."""
 
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -26,7 +27,7 @@ async def read(source: Source, wanted: Wanted, policy: Policy, named: str) -> Re
         server, installed = await discovery.discover(api), await installation.find(api, source.namespace)
         if not source.policy_file and "policy.yaml" in installed.config:
             policy, named = _installed_policy(installed, wanted.any_policy) or (policy, named)
-        policy = policy._replace(enforces_quota=policy.enforces_quota or wanted.counts_quota)
+        policy = replace(policy, enforces_quota=policy.enforces_quota or wanted.counts_quota)
         homes = [installed.namespace, source.namespace or api.namespace]
         cluster, forbidden = Cluster(policy, homes, server.minor), []
         prefix = (wanted.subject or "").rpartition("/")[0]

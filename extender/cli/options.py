@@ -32,6 +32,13 @@ def address(context: click.Context, option: click.Parameter, value: str) -> Addr
     return Address(host.strip("[]") or None, int(port))
 
 
+def lease(value: str) -> tuple[str, str]:
+    namespace, _, name = value.partition("/")
+    if not (re.fullmatch(_SUBDOMAIN, namespace) and re.fullmatch(_SUBDOMAIN, name)):
+        raise ValueError("expected NAMESPACE/NAME")
+    return namespace, name
+
+
 def check_name(option: str, value: str, qualified: bool = False) -> None:
     """For values that go into pods, where a bad one would make the API server refuse them all."""
     if value and not re.fullmatch(_QUALIFIED if qualified else _SUBDOMAIN, value):

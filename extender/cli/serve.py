@@ -14,13 +14,6 @@ from extender.telemetry import logs
 from extender.tls import TlsFiles
 
 
-def _lease(context: click.Context, option: click.Parameter, value: str | None) -> tuple[str, str] | None:
-    namespace, _, name = (value or "").partition("/")
-    if value is not None and not (namespace and name):
-        raise click.BadParameter("expected NAMESPACE/NAME")
-    return (namespace, name) if value else None
-
-
 def _is_loopback(host: str | None) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
@@ -41,8 +34,14 @@ def _is_loopback(host: str | None) -> bool:
 @click.option(
     "--follow-lease",
     metavar="NS/NAME",
-    callback=_lease,
+    type=options.lease,
     help="Act only while our scheduler holds this Lease.",
+)
+@click.option(
+    "--ready-lease",
+    metavar="NS/NAME",
+    type=options.lease,
+    help="Renew this Lease while we lead and are ready, for the webhook's --scheduler-lease.",
 )
 @click.option("--identity", metavar="HOSTNAME", help="Our scheduler's host name. Default: this host's.")
 @click.option("--tls-cert", type=options.FILE, help="The certificate with which to serve verbs.")
@@ -69,6 +68,7 @@ def command(
     insecure_listen: bool,
     log_level: str,
     context: str | None = None,
+    ready_lease: tuple[str, str] | None = None,
     **tls: Path | None,
 ) -> None:
     """Answer a kube-scheduler's filter, prioritize, bind and preempt calls."""
@@ -82,6 +82,8 @@ def command(
         )
     if identity and not follow_lease:
         raise click.UsageError("--identity needs --follow-lease")
+    if ready_lease and follow_lease in (None, ready_lease):
+        raise click.UsageError("--ready-lease needs --follow-lease, with the name of another Lease")
     policy = files.read_policy(policy_file)
     certificates = running.load_certificates(TlsFiles(*paths)) if paths else None
     logs.configure(log_level)
@@ -89,4 +91,4 @@ def command(
     settings = Settings(
         kubeconfig, policy_file, listen, metrics_listen, namespace, observe, follow_lease, who, certificates, context
     )
-    uvloop.run(service.run(settings, policy, started))
+    uvloop.run(service.run(settings._replace(ready_lease=ready_lease), policy, started))

@@ -53,6 +53,7 @@ class Settings(NamedTuple):
     identity: str
     certificates: RotatingContext | None
     context: str | None = None
+    ready_lease: tuple[str, str] | None = None
 
 
 async def run(settings: Settings, policy: Policy, started: float) -> None:
@@ -100,6 +101,7 @@ class Service:
         )
         self.cluster.pod_bound.add(self.gauge_collector.note_binding)
         self.pending.nomination_failed.add(self.metrics.failed_wakeups.inc)
+        self._stand_by()
 
     async def check(self) -> None:
         """Fails, naming the cause, if we could not do our job on this cluster."""
@@ -108,6 +110,8 @@ class Service:
         if policy.quarantine_method == "TaintRule" and not server.taint_rules:
             raise output.Failure("health.method is TaintRule, but this API server does not serve DeviceTaintRules")
         needed = permissions.to_watch(WATCHED, server, self.settings.lease)
+        if self.settings.ready_lease:
+            needed += permissions.to_renew(*self.settings.ready_lease)
         if not self.settings.observe:
             taints = quarantine.uses_taint_rules(policy.quarantine_method, server)
             needed += permissions.to_enforce(server, self.namespace, policy.preempts, taints)
@@ -125,11 +129,13 @@ class Service:
         jobs: list[Job] = [
             *(informer.run() for informer in readiness.informers if informer.kind is not kinds.POD),
             leadership.watch_pods(readiness, started),
-            leadership.lead(readiness, started, self._take_over),
+            leadership.lead(readiness, started, self._take_over, self._stand_by),
             api.keep_fresh(),
             reloading.follow_version(self.discovery, self.cluster, readiness),
             self.binder.sweep(),
         ]
+        if settings.ready_lease:
+            jobs.append(leadership.renew_while_ready(api, readiness, *settings.ready_lease, settings.identity))
         if settings.policy_file:
             load = partial(files.read_policy, settings.policy_file)
             jobs.append(
@@ -167,3 +173,8 @@ class Service:
         if not self.settings.observe:
             self.pending.resume()
             self.quarantiner.take_over()
+
+    def _stand_by(self) -> None:
+        """No controller runs until we take over, so nothing may pile up for one."""
+        self.pending.stand_by()
+        self.cluster.health.dirty_pools.paused = True

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from extender.cache.cluster import Cluster
@@ -77,7 +78,7 @@ class Source(NamedTuple):
         manifests = reading.read_manifests(self.files)
         named = f"the file {self.policy_file}" if self.policy_file else PRESETS
         if self.files and not (self.kubeconfig or self.context):
-            policy = policy._replace(enforces_quota=policy.enforces_quota or wanted.counts_quota)
+            policy = replace(policy, enforces_quota=policy.enforces_quota or wanted.counts_quota)
             found = Reading(Snapshot(Cluster(policy, [self.namespace or HOME])), named)
         else:
             # The Kubernetes client takes longer to import than most offline commands take to run.

@@ -30,6 +30,7 @@ from extender.tls import RotatingContext, TlsFiles
 from extender.webhook import app, rotation
 from extender.webhook.cache import AdmissionCache
 from extender.webhook.mutate import Mutator, Options
+from extender.webhook.scheduler_lease import SchedulerLease
 from policy.admission.routing import Routing
 from policy.config.settings import Policy
 from policy.model import kinds
@@ -49,6 +50,7 @@ class Settings(NamedTuple):
     tls_secret: str | None
     configuration: str | None
     context: str | None = None
+    scheduler_leases: tuple[tuple[str, str], ...] = ()
 
 
 @click.command("webhook")
@@ -70,6 +72,14 @@ class Settings(NamedTuple):
 )
 @click.option("--route-all", is_flag=True, help="Send its pods without claims too.")
 @click.option(
+    "--scheduler-lease",
+    "scheduler_leases",
+    metavar="NS/NAME",
+    type=options.lease,
+    multiple=True,
+    help="Route only while this Lease is renewed. Of several, the first that exists decides.",
+)
+@click.option(
     "--pool-taint", metavar="KEY", default="", help="Make that scheduler's pods tolerate this NoSchedule taint."
 )
 @click.option("--node-allocatable-gate", "gate", is_flag=True, help="The scheduler has DRANodeAllocatableResources on.")
@@ -82,8 +92,8 @@ def command(tls_cert: Path | None, tls_key: Path | None, log_level: str, **given
     if bool(given["tls_secret"]) != bool(given["configuration"]) or (tls_cert and given["tls_secret"]):
         raise click.UsageError("--tls-secret and --configuration go together, in place of --tls-cert and --tls-key")
     routing = Routing(given.pop("scheduler_name"), given.pop("route_all"), given.pop("pool_taint"))
-    if (routing.everything or routing.pool_taint) and not routing.scheduler:
-        raise click.UsageError("--route-all and --pool-taint need --scheduler-name")
+    if (routing.everything or routing.pool_taint or given["scheduler_leases"]) and not routing.scheduler:
+        raise click.UsageError("--route-all and --pool-taint need --scheduler-name, as does --scheduler-lease")
     options.check_name("--scheduler-name", routing.scheduler)
     options.check_name("--pool-taint", routing.pool_taint, qualified=True)
     policy = files.read_policy(given["policy_file"])
@@ -100,10 +110,15 @@ async def run(settings: Settings, policy: Policy) -> None:
         cache, readiness = AdmissionCache(api, Cluster(policy)), Readiness()
         metrics = WebhookMetrics(lambda: not readiness.cache_problem())
 
+        keeper: rotation.CertificateKeeper | None = None
+
+        def unreadiness() -> str:
+            return readiness.cache_problem() or (keeper.unreadiness() if keeper else "")
+
         async def scrape() -> bytes:
             return prometheus_client.generate_latest(metrics.registry)
 
-        await running.listen(stack, probes.monitoring_app(readiness.cache_problem, scrape), settings.metrics_listen)
+        await running.listen(stack, probes.monitoring_app(unreadiness, scrape), settings.metrics_listen)
         server = await discovery.patiently(lambda: discovery.discover(api))
         await _check_permissions(api, settings, cache, server)
         jobs: list[Job] = []
@@ -114,15 +129,20 @@ async def run(settings: Settings, policy: Policy) -> None:
                 api, api.namespace, settings.tls_secret, settings.configuration, directory
             )
             certificates = await keeper.first()
+            metrics.certificate_kept.set_function(keeper.is_kept)
             jobs.append(keeper.run())
         elif certificates:
             jobs.append(reloading.follow_certificates(certificates.files.paths, certificates.reload))
         else:
             log.warning("serving without TLS, which the API server will not call directly")
         await asyncio.to_thread(selector_worker.shared().wait_until_started)
-        mutating = probes.add_to(
-            app.mutating_app(Mutator(cache, readiness, metrics, settings.options)), readiness.cache_problem
-        )
+        lease = SchedulerLease(api, settings.scheduler_leases)
+        metrics.scheduler_live.set_function(lambda: lease.is_live)
+        if lease.names:
+            await lease.read()
+            jobs.append(lease.run())
+        mutator = Mutator(cache, readiness, metrics, settings.options, lambda: lease.is_live)
+        mutating = probes.add_to(app.mutating_app(mutator), unreadiness)
         await running.listen(stack, mutating, settings.listen, certificates.listening if certificates else None)
 
         readiness.informers = [

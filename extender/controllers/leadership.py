@@ -1,4 +1,4 @@
-"""Makes us ready, once for each term, when every bind of our predecessor is in the ledger."""
+"""Makes us ready, once for each term, when every bind of our predecessor is in the ledger, and says so."""
 
 import asyncio
 import time
@@ -6,11 +6,15 @@ from collections.abc import Callable
 
 import structlog
 
+from extender.kube import lease
 from extender.kube import pods as kube_pods
+from extender.kube.api import Api
+from extender.kube.errors import ApiError
 from extender.kube.readiness import Readiness
 from policy.model import kinds
 
 _POLL_SECONDS = 0.1
+_RENEW_SECONDS = 2
 _HANDOVER_SECONDS = 0.5
 """Allows for a Binding that the old leader sent just before it heard of the change."""
 
@@ -33,7 +37,9 @@ async def _sleep_until(moment: float) -> None:
         await asyncio.sleep(remaining)
 
 
-async def lead(readiness: Readiness, started: float, take_over: Callable[[], None]) -> None:
+async def lead(
+    readiness: Readiness, started: float, take_over: Callable[[], None], stand_by: Callable[[], None] = lambda: None
+) -> None:
     """A predecessor's last Binding can land until its server timeout has passed, so we catch up after that."""
     while True:
         while (term := readiness.term) is None:
@@ -50,7 +56,24 @@ async def lead(readiness: Readiness, started: float, take_over: Callable[[], Non
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             catching_up.cancel()  # What it finds out says nothing about a later term.
+        stand_by()
         log.info("no longer leading")
+
+
+async def renew_while_ready(api: Api, readiness: Readiness, namespace: str, name: str, identity: str) -> None:
+    """Renews the Lease by which the webhook knows that our scheduler and its extender both live.
+
+    A new leader starts while it is still catching up, so that a failover sends no pod elsewhere.
+    """
+    while True:
+        if readiness.term is None or readiness.cache_problem():
+            await asyncio.sleep(_POLL_SECONDS)
+            continue
+        try:
+            await lease.renew(api, namespace, name, identity)
+        except ApiError as error:
+            log.warning("could not renew the Lease", lease=f"{namespace}/{name}", cause=str(error))
+        await asyncio.sleep(_RENEW_SECONDS)
 
 
 async def _catch_up(readiness: Readiness, since: float) -> None:

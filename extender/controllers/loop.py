@@ -8,6 +8,7 @@ from typing import Generic, Protocol, TypeVar
 
 import structlog
 
+from extender import faults
 from extender.kube.errors import ApiError
 from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
@@ -45,7 +46,8 @@ class ControllerLoop(Generic[K]):
         while True:
             await self.queue.wait()
             await asyncio.sleep(self.gather_seconds)
-            await self.run_round()
+            with faults.logged(self.failure):
+                await self.run_round()
 
     async def run_round(self) -> None:
         await self.readiness.wait_until_ready()

@@ -16,6 +16,7 @@ from extender.queue.pending import PendingPods
 from extender.queue.search import NodeSearch
 from extender.telemetry.events import Events, about_pod
 from extender.telemetry.metrics import Metrics
+from policy.devices.pools import OutOfTime
 from policy.model.pending import PLAN_CONDITION
 from policy.model.pods import Pod
 from policy.queue import actions, events
@@ -59,6 +60,10 @@ class PendingPodController:
                 return pending.add_after(uid, _RETRY_SECONDS)
             try:
                 event = await self.perform(action, pod, queued)
+            except OutOfTime:
+                event = events.Failed(
+                    action, 409
+                )  # As with an outdated cache: nothing was done, and we soon try again.
             except ApiError as error:
                 event = events.Failed(action, error.status, error.definite)
                 if not error.outdated:
@@ -94,7 +99,35 @@ class PendingPodController:
             case actions.Nominate(node, seen):
                 version = await kube_pods.nominate(self.api, pod, node or None, seen)
                 self.metrics.wakeups.inc(bool(node and queued.nomination))
+            case actions.ReportPause(node):
+                self._report_pause(pod, node, queued)
         return events.Succeeded(action, version)
+
+    def _report_pause(self, pod: Pod, node: str, queued: QueuedPod) -> None:
+        minutes = round((queued.no_victims_until - self.pending.clock()) / 60)
+        message = (
+            f"This pod evicts nobody for {minutes} minutes, as it has lost its victims' room {queued.losses} times. "
+            f"On node {node}, {self._who_has_the_room(pod, node)}."
+        )
+        self.metrics.pauses.inc()
+        self.events.emit(about_pod(pod), "PreemptionPaused", message)
+        log.warning("preemption paused", pod=str(pod), cause=message)
+
+    def _who_has_the_room(self, pod: Pod, node: str) -> str:
+        """A pod that outranks this one or has another scheduler, as no other could pass its hold."""
+        if not (node_info := self.pending.cluster.ledger.node_infos.get(node)):
+            return "the cause is that the node has gone"
+        own, (node_info,) = pod.attributes, self.pending.evaluators.with_nominated_pods(pod, [node_info])
+        takers = [
+            other
+            for other in (pod_info.pod for pod_info in node_info.holders.values())
+            if other.attributes.priority > own.priority or other.attributes.scheduler != own.scheduler
+        ]
+        if not (taker := max(takers, key=lambda other: other.created, default=None)):
+            return "the pod could not be placed although its victims had gone"
+        if (scheduler := taker.attributes.scheduler) != own.scheduler:
+            return f"it went to pod {taker} of the scheduler {scheduler}, which cannot see the room that we hold"
+        return f"it went to pod {taker}, which has a higher priority"
 
     async def _check_victims(self, action: actions.CheckVictims, pod: Pod, queued: QueuedPod) -> None:
         """Budgets are read afresh: a dry run spends nothing, so it cannot tell that one covers only some victims."""

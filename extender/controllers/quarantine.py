@@ -52,6 +52,11 @@ class Quarantiner:
     def take_over(self) -> None:
         """A placeholder may have lapsed while nobody was watching."""
         health = self.cluster.health
+        health.dirty_pools.paused = False
+        for known in self.cluster.inventory.pools.values():
+            health.pool_changed(known)
+        for device in health.due:
+            health.dirty_pools.add(device.pool)
         for pool, found in health.quarantines.items():
             health.lapsed.update(q.record.device for q in found)
             health.dirty_pools.add(pool)

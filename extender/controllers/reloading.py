@@ -6,6 +6,7 @@ from pathlib import Path
 
 import structlog
 
+from extender import faults
 from extender.cache.cluster import Cluster
 from extender.kube.discovery import Discovery
 from extender.kube.readiness import Readiness
@@ -26,9 +27,10 @@ async def follow_policy(
     async for _ in _changes([path]):
         try:
             policy = load()
-        except Malformed as error:
+        except Exception as error:
             metrics.policy_valid.set(0)
-            log.error("the policy file is bad, so the last good one still applies", cause=str(error))
+            bug = not isinstance(error, Malformed)
+            log.error("the policy file is bad, so the last good one still applies", cause=str(error), exc_info=bug)
             continue
         metrics.policy_valid.set(1)
         if policy != cluster.policy:
@@ -39,7 +41,10 @@ async def follow_policy(
 async def follow_version(discovery: Discovery, cluster: Cluster, readiness: Readiness) -> None:
     """Versions differ in what a resized pod costs, and in which devices a claim will get."""
     while True:
-        if (minor := (await discovery.refreshed()).minor) != cluster.minor:
+        minor = cluster.minor
+        with faults.logged("could not read the Kubernetes version"):
+            minor = (await discovery.refreshed()).minor
+        if minor != cluster.minor:
             await _recount(cluster, readiness, minor=minor)
             log.info("recounted for a new Kubernetes version", kubernetes=f"1.{minor}")
 
@@ -58,7 +63,7 @@ async def follow_certificates(paths: Sequence[Path], reload: Callable[[], None])
     async for _ in _changes(paths):
         try:
             reload()
-        except OSError as error:
+        except Exception as error:
             log.error("the TLS files are bad, so the last good ones still apply", cause=str(error))
 
 

@@ -38,6 +38,8 @@ class Facts:
     webhook_error: str = ""
     autoscalers: list[Json] = field(default_factory=list)
     """Their containers."""
+    webhook_pod: Json = field(default_factory=dict)
+    """The template of the webhook's Deployment."""
 
 
 async def gather(api: Api, namespace: str | None) -> Facts:
@@ -51,6 +53,8 @@ async def gather(api: Api, namespace: str | None) -> Facts:
     facts.webhook = await installation.readable(api, _CONFIGURATION)
     if facts.webhook:
         facts.webhook_error = await _probe_webhook(api, installed.namespace)
+        deployment = await installation.readable(api, calls.path(workloads.DEPLOYMENT, installed.namespace, _WEBHOOK))
+        facts.webhook_pod = fields.section(fields.section(deployment, "spec"), "template")
     facts.autoscalers = await _autoscalers(api)
     return facts
 

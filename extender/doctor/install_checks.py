@@ -125,6 +125,24 @@ def webhook(facts: Facts, cluster: Cluster) -> Finding:
     return Finding("ok", "The webhook answers the API server.")
 
 
+def routing(facts: Facts, cluster: Cluster) -> Finding:
+    """Pods that the system or we ourselves run have priorities of their own, and say nothing about the users'."""
+    containers = fields.sections(fields.section(facts.webhook_pod, "spec"), "containers")
+    if not (containers and _flag(containers[0], "scheduler-name")):
+        return Finding("ok", "The webhook routes no pods.")
+    if "--route-all" in fields.texts(containers[0], "args"):
+        return Finding("ok", "All new pods go to our scheduler.")
+    pods = (pod for pod in cluster.pods.items.values() if not (pod.finished or pod.attributes.daemon))
+    priorities = {p.attributes.priority for p in pods if p.namespace not in ("kube-system", facts.installed.namespace)}
+    if len(priorities) < 2:
+        return Finding("ok", "Only pods with claims go to our scheduler, and all pods have one priority.")
+    message = (
+        f"Only pods with claims go to our scheduler, and pods have {len(priorities)} priorities. "
+        "The default scheduler can give away the room of a pod's victims."
+    )
+    return Finding("warn", message, "Set webhook.route=all and policy.preemption.victimSchedulers={default-scheduler}.")
+
+
 def policy(facts: Facts, cluster: Cluster) -> Finding:
     if "policy.yaml" not in facts.installed.config:
         return Finding("warn", "No installed policy was found.", "Give each command the extender's file with --policy.")

@@ -17,10 +17,11 @@ import orjson
 from kubernetes.aio.client.rest import RESTClientObject
 from multidict import CIMultiDict
 
+from extender import faults
 from extender.kube import credentials
 from extender.kube.credentials import Credentials, CredentialsError
 from extender.kube.errors import ApiError
-from policy.model.fields import Json
+from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
 
 JSON = "application/json"
@@ -115,7 +116,8 @@ class Api:
     async def keep_fresh(self) -> None:
         while True:
             await asyncio.sleep(REFRESH_SECONDS)
-            with suppress(CredentialsError, OSError):  # Caught in mid-rotation: the old ones still work.
+            # They may be caught in mid-rotation, when the old ones still work.
+            with faults.logged("could not refresh the credentials"), suppress(CredentialsError, OSError):
                 await self._credentials.refresh()
                 self._load_certificate()
 
@@ -172,6 +174,15 @@ class Api:
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             # Not the error's own text, which can list the request's headers.
             raise ApiError(0, f"lost the connection to the API server at {host} ({type(error).__name__})") from None
+
+
+@contextmanager
+def parsing(subject: str) -> Iterator[None]:
+    """An object of the API server's that we cannot parse is a failed call, and no fault of our own caller."""
+    try:
+        yield
+    except Malformed as error:
+        raise ApiError(0, f"{subject} cannot be read: {error}") from None
 
 
 async def _lines(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:

@@ -13,5 +13,6 @@ async def read(api: Api, namespaces: Iterable[str]) -> list[Budget]:
     budgets: list[Budget] = []
     for namespace in namespaces:
         async for page in listing.pages(api, calls.path(kinds.BUDGET, namespace)):
-            budgets += map(limits.parse_budget, fields.sections(page, "items"))
+            with calls.parsing(f"a PodDisruptionBudget in {namespace}"):
+                budgets += map(limits.parse_budget, fields.sections(page, "items"))
     return budgets

@@ -14,7 +14,8 @@ _ATTEMPTS = 3
 
 async def read(api: Api, key: ClaimKey) -> Claim | None:
     raw = await api.find(calls.path(kinds.CLAIM, *key))
-    return claims.parse_claim(raw) if raw else None
+    with calls.parsing(f"ResourceClaim {'/'.join(key)}"):
+        return claims.parse_claim(raw) if raw else None
 
 
 async def free(api: Api, pod: Pod, claim: Claim) -> bool:
@@ -46,6 +47,7 @@ async def is_published(api: Api, device: DeviceId, node: str) -> bool:
     for reach in (node, ""):
         query: calls.Query = {"fieldSelector": f"spec.driver={device.pool.driver},spec.nodeName={reach}"}
         async for page in listing.pages(api, calls.path(kinds.SLICE), query):
-            found += [s for s in map(slices.parse_slice, fields.sections(page, "items")) if s.pool == device.pool]
+            with calls.parsing(f"a ResourceSlice of {device.pool.driver}"):
+                found += [s for s in map(slices.parse_slice, fields.sections(page, "items")) if s.pool == device.pool]
     generation = max((s.generation for s in found), default=0)
     return any(d.name == device.name for s in found if s.generation == generation for d in s.devices)

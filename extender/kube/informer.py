@@ -78,11 +78,12 @@ class Informer:
             try:
                 await self._cycle(PROBE_SECONDS if failures else WATCH_SECONDS + random.randint(-3, 3))
                 failures = 0
-            except (ApiError, Malformed) as error:
+            except Exception as error:
                 retry_after = error.retry_after if isinstance(error, ApiError) else 0
                 if getattr(error, "status", 0) == 410 or "Too large resource version" in str(error):
                     self._version = None
-                log.warning("watch interrupted", kind=self.kind.name, cause=str(error))
+                bug = not isinstance(error, ApiError | Malformed)
+                log.warning("watch interrupted", kind=self.kind.name, cause=str(error), exc_info=bug)
                 backoff = min(0.1 * 2 ** min(failures, 10), MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
                 failures += 1
                 await asyncio.sleep(max(backoff, min(retry_after, WATCH_SECONDS)))

@@ -1,10 +1,15 @@
-"""Follows the scheduler's Lease. We never write it."""
+"""Follows the scheduler's Lease, which we never write, and renews the extender's own."""
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from datetime import UTC, datetime
 from typing import NamedTuple
 
+from extender.kube import api as calls
+from extender.kube.api import Api
+from extender.kube.errors import ApiError
+from policy.admission import liveness
 from policy.model import fields
 from policy.model.fields import Json
 from policy.model.kinds import Kind
@@ -32,12 +37,31 @@ def _parse(raw: Json) -> Lease:
 LEASE = Kind("Lease", "coordination.k8s.io", "leases", lambda metadata: fields.text(metadata, "name"), _parse)
 
 
+async def renew(api: Api, namespace: str, name: str, identity: str) -> None:
+    """Makes the Lease if it does not exist. It elects nobody, so whoever held it before does not matter."""
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    spec = {"holderIdentity": identity, "leaseDurationSeconds": liveness.LAPSE_SECONDS, "renewTime": now}
+    try:
+        await api.patch(calls.path(LEASE, namespace, name), {"spec": spec})
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        await api.post(calls.path(LEASE, namespace), {"metadata": {"name": name}, "spec": spec})
+
+
+async def renewed_at(api: Api, namespace: str, name: str) -> float | None:
+    """By its holder's clock. None if the Lease does not exist, and 0 if it has never been renewed."""
+    if not (raw := await api.find(calls.path(LEASE, namespace, name))):
+        return None
+    return datetime.fromisoformat(renewed).timestamp() if (renewed := _parse(raw).renewed) else 0
+
+
 class LeaseFollower:
     """Says whether our scheduler holds its Lease. It is the sink of an informer on that Lease."""
 
-    def __init__(self, name: str, identity: str) -> None:
+    def __init__(self, name: str, identity: str, clock: Callable[[], float] = time.monotonic) -> None:
         self.changed = asyncio.Event()
-        self._name, self._identity = name, identity
+        self._name, self._identity, self._clock = name, identity, clock
         self._lease: Lease | None = None
         self._seen = 0.0
         self._terms = 0
@@ -49,7 +73,7 @@ class LeaseFollower:
         A Lease that we have not seen renewed in time may have passed on without our hearing of it.
         """
         lease = self._lease
-        if not lease or not self._is_ours(lease) or 0 < lease.seconds < time.monotonic() - self._seen:
+        if not lease or not self._is_ours(lease) or 0 < lease.seconds < self._clock() - self._seen:
             return None
         return self._terms
 
@@ -65,7 +89,7 @@ class LeaseFollower:
         if new != old:
             if self.term is None or not old or (old.holder, old.transitions) != (new.holder, new.transitions):
                 self._terms += 1
-            self._lease, self._seen = new, time.monotonic()
+            self._lease, self._seen = new, self._clock()
             self.changed.set()
 
     def drop(self, key: str) -> None:

@@ -14,6 +14,13 @@ def to_watch(watched: Iterable[Kind], server: Server, lease: tuple[str, str] | N
     return needed + [Permission(verb, LEASE.group, LEASE.plural, *lease) for verb in verbs if lease]
 
 
+def to_renew(namespace: str, name: str) -> list[Permission]:
+    return [
+        Permission("create", LEASE.group, LEASE.plural, namespace),
+        Permission("patch", LEASE.group, LEASE.plural, namespace, name),
+    ]
+
+
 def to_enforce(server: Server, namespace: str, preempts: bool, taints: bool) -> list[Permission]:
     claims = kinds.CLAIM.plural
     needed = [

@@ -16,8 +16,17 @@ def path(pod: Pod, subresource: str = "") -> str:
 
 async def read(api: Api, namespace: str, name: str, uid: str) -> Pod | None:
     raw = await api.find(calls.path(kinds.POD, namespace, name))
-    pod = pods.parse_pod(raw) if raw else None
+    with calls.parsing(f"Pod {namespace}/{name}"):
+        pod = pods.parse_pod(raw) if raw else None
     return pod if pod and pod.uid == uid else None
+
+
+async def node_of(api: Api, pod: Pod) -> str | None:
+    """Empty if the pod is not bound, and None if it has gone. The rest of it need not be readable."""
+    raw = await api.find(path(pod)) or {}
+    with calls.parsing(f"Pod {pod}"):
+        exists = fields.text(fields.section(raw, "metadata"), "uid") == pod.uid
+        return fields.text(fields.section(raw, "spec"), "nodeName") if exists else None
 
 
 async def bind(api: Api, namespace: str, name: str, uid: str, node: str, annotation: str | None = None) -> None:

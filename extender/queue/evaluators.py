@@ -8,6 +8,9 @@ from extender.cache import selector_worker
 from extender.cache.cluster import Cluster
 from extender.queue.nominated import NominatedPods
 from extender.queue.refusals import Refusals
+from policy.accounting import footprint
+from policy.devices.pools import OutOfTime
+from policy.model import quantity
 from policy.model.claims import Claim
 from policy.model.pods import EXTENDED, ClaimRef, Pod
 from policy.placement import demand
@@ -83,7 +86,7 @@ class Evaluators:
         estimator = self._estimators.get((cluster.generation, likeness)) if likeness else None
         if not estimator:
             inputs = PricingInputs(cluster.classes.items, cluster.inventory.find, cluster.policy.class_names)
-            estimator = CostEstimator(wanted, inputs, self._forecast_cache(wanted.new_claims(), exact))
+            estimator = CostEstimator(wanted, inputs, self._forecast_cache(wanted.new_claims(), exact, pod.namespace))
             if likeness:
                 self._estimators[cluster.generation, likeness] = estimator
         quota_lines = []
@@ -99,12 +102,16 @@ class Evaluators:
         node_info = self.cluster.ledger.node_infos.get(node)
         return bool(forecasts and node_info and forecasts.needs_no_search(node_info))
 
-    def _forecast_cache(self, new_claims: NewClaims, exact: bool) -> ForecastCache:
+    def _forecast_cache(self, new_claims: NewClaims, exact: bool, tenant: str) -> ForecastCache:
         key = (self.cluster.generation, new_claims)
         forecasts = None if exact else self._forecast_caches.get(key)
         if not forecasts:
             forecasts = ForecastCache(
-                new_claims, self.cluster.classes.items, self.cluster.minor, exact, selector_worker.shared().match
+                new_claims,
+                self.cluster.classes.items,
+                self.cluster.minor,
+                exact,
+                selector_worker.shared().matcher(tenant),
             )
             if not exact:
                 self._forecast_caches[key] = forecasts
@@ -113,22 +120,31 @@ class Evaluators:
     def planner(self, pod: Pod, claims: Sequence[Claim], evicting: Sequence[str] = ()) -> Planner:
         budgets = self.cluster.budgets.items.values()
         evaluator = self.for_pod(pod, claims, exact=True)
-        return Planner(pod, evaluator, budgets, {*self._nominated.evicting, *evicting}, self.cluster.policy.preempts)
+        going, policy = {*self._nominated.evicting, *evicting}, self.cluster.policy
+        return Planner(pod, evaluator, budgets, going, policy.preempts, victim_schedulers=policy.victim_schedulers)
 
     def price_hold(self, pod: Pod, node_info: NodeInfo) -> PodInfo:
-        """What the pod will take on the node once those who are leaving have gone."""
+        """What the pod may take on the node once those who are leaving have gone.
+
+        If that cannot be worked out in time, the hold is not `priced`, and takes the whole node meanwhile.
+        """
         try:
             claims = self.claims_of(pod)
         except ClaimMissing:
             claims = []
+        planner, deadline = self.planner(pod, claims), self.deadline(_HOLD_SECONDS)
         node_info = self.with_nominated_pods(pod, [node_info])[0]
-        planner = self.planner(pod, claims)
-        cost = planner.evaluator.verdict(
-            node_info.after_removing(planner.leaving(node_info)), self.deadline(_HOLD_SECONDS)
-        ).cost
+        node_info = node_info.after_removing(planner.leaving(node_info))
+        try:
+            outcomes = planner.evaluator.estimates([node_info], deadline)[0]
+            cost = planner.evaluator.verdict(node_info, deadline).cost
+        except OutOfTime:
+            whole = {name: amount for name, amount in node_info.node.allocatable.items() if quantity.is_compute(name)}
+            return PodInfo(pod, node_info.node.name, whole, footprint.requested(pod.resources), "held", priced=False)
+        total = quantity.largest((cost.total, *(option.cost.total for option in outcomes if not option.reason)))
         existing = [result for claim in claims for result in claim.results or ()]
         results = tuple(allocated.result for allocated in cost.allocated if allocated.result not in existing)
-        return PodInfo(pod, node_info.node.name, cost.total, cost.requested, "held", cost.devices, results)
+        return PodInfo(pod, node_info.node.name, total, cost.requested, "held", cost.devices, results)
 
     def with_nominated_pods(self, pod: Pod, node_infos: list[NodeInfo]) -> list[NodeInfo]:
         """The nodes as this pod finds them: with others' holds, without itself and, for a daemon, the reserve."""

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 
 from extender.cache.cluster import Cluster
+from policy.model import quantity
 from policy.model.pods import Pod
 from policy.placement.node_info import PodInfo
 
 
 class NominatedPods:
-    """The room held for each waiting pod, and the victims that it comes from. Only `PendingPods` writes it.
+    """The room held for each waiting pod, and the victims that it comes from. Only `PendingPods` has it written.
 
     A hold counts against pods of its own priority or lower, until the ledger counts its pod.
     """
@@ -41,7 +42,7 @@ class NominatedPods:
                 self._cluster.dirty_nodes.add(node)
         if after:
             self._by_pod[uid] = after
-        for node in before.keys() - after.keys():
+        for node in before.keys() - {node for node, hold in after.items() if _covers(hold, before.get(node, hold))}:
             self._cluster.dirty_nodes.add(node)
             if self._cluster.quotas.limit(namespace := before[node].pod.namespace):
                 self._cluster.dirty_namespaces.add(namespace)
@@ -55,6 +56,9 @@ class NominatedPods:
             if other != uid and node in holds and holds[node].pod.attributes.priority == own.pod.attributes.priority
         ]
 
+    def unpriced(self) -> list[PodInfo]:
+        return [hold for holds in self._by_pod.values() for hold in holds.values() if not hold.priced]
+
     def against(self, pod: Pod) -> list[PodInfo]:
         return [
             hold
@@ -63,3 +67,7 @@ class NominatedPods:
             for hold in holds.values()
             if hold.pod.attributes.priority >= pod.attributes.priority
         ]
+
+
+def _covers(new: PodInfo, old: PodInfo) -> bool:
+    return new.priced == old.priced and quantity.largest((new.total, old.total)) == new.total

@@ -1,23 +1,25 @@
 """The owner of every waiting pod's state."""
 
-import asyncio
 import math
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import structlog
 
+from extender import faults
 from extender.cache.cluster import EVERY_NAMESPACE, Cluster
 from extender.cache.store import Subscribers
 from extender.cache.work_queue import WorkQueue
 from extender.queue import shapes
 from extender.queue.evaluators import ClaimMissing, Evaluators
+from extender.queue.foreign import ForeignNominations
 from extender.queue.nominated import NominatedPods
 from extender.queue.refusals import Refusals
 from extender.queue.search import NodeSearch
 from extender.queue.shapes import Place, Shape, ShapeGroups
+from policy.devices.pools import OutOfTime
 from policy.model.claims import Claim, ClaimKey
 from policy.model.pods import Pod
 from policy.placement.verdict import OUR_SUMMARY
@@ -29,6 +31,7 @@ from policy.queue.transitions import transition
 MAX_PODS = 20_000
 """Further pods are left to the scheduler's own retries."""
 _FAILED_CALL = re.compile(r'^Post "[^"]*/filter"|^(this )?dra-extender (is|has) ')
+_REPRICE_SECONDS = 0.05
 _ENLISTING = (events.Rejected, events.Delegated, events.Vetoed, events.Resumed)
 
 log = structlog.get_logger()
@@ -52,8 +55,10 @@ class PendingPods:
         """Claims of PodGroups that are being freed. No member's bind may start meanwhile."""
         self.nomination_failed: Subscribers[[]] = Subscribers()
         self._queued: dict[str, QueuedPod] = {}
-        self._shapes, self._enlisted = ShapeGroups(), asyncio.Event()
+        self._shapes = ShapeGroups()
         self._due: WorkQueue[str] = WorkQueue(cluster.dirty_nodes.wakeup, clock)
+        self.foreign = ForeignNominations(cluster, clock, self._update_foreign_hold)
+        self._standing_by = False
         cluster.pending_changed.add(self._pod_changed)
 
     @property
@@ -63,8 +68,10 @@ class PendingPods:
     def apply(self, uid: str, event: Event) -> None:
         old, now = self._queued.get(uid), self.clock()
         if not old:
-            if not isinstance(event, _ENLISTING) or len(self._queued) >= MAX_PODS:
+            if not isinstance(event, _ENLISTING) or len(self._queued) >= MAX_PODS or self._standing_by:
                 return
+            self.foreign.observe(uid, None)
+            self._hear_of_changes(True)
             pod = self.cluster.pods.items[uid] if uid in self.cluster.unbound else None
             old = QueuedPod(observed=self._observe(pod)) if pod else QueuedPod()
         new = transition(old, event, now)
@@ -77,32 +84,43 @@ class PendingPods:
             self._remove(uid)
         elif new is not old or isinstance(event, events.Tick):
             self._queued[uid] = new
-            self._enlisted.set()
             self._due.set_timer(uid, actions.due_at(new, now))
             self._update_hold(uid, old, new)
             if (new.phase, new.observed.needs) != (old.phase, old.observed.needs):
                 self._shapes.set(self._order(uid), self._shape(uid, new))
             newly_held = new.held_node and new.held_node not in old.held_nodes
             if newly_held and not isinstance(event, events.NodeFound):  # Its room is not free yet.
-                for other in self.nominated.equals_on_node(uid):
-                    self.apply(other, events.RoomShared())
+                self._share_room(uid)
+            if new.victims_room and not new.held_nodes:
+                self.apply(uid, events.RoomLost(any(map(self._has_left, new.victims_room.victims))))
 
     def forget(self, uid: str) -> None:
         self.refusals.forget(uid)
         self._remove(uid)
 
-    def resume(self) -> None:
-        """Takes over the pods that an earlier process or leader left waiting, and the room held for them."""
+    def stand_by(self) -> None:
+        """Forgets every pod, and takes on none until `resume`. They are the leader's."""
+        self._standing_by = True
+        self.foreign.clear()
         for uid in list(self._queued):
             self.forget(uid)
+        self._hear_of_changes(False)
+
+    def resume(self) -> None:
+        """Takes over the pods that an earlier process or leader left waiting, and the room held for them."""
+        self.stand_by()
+        self._standing_by = False
         lowest = min(self.cluster.ledger.priorities, default=math.inf)
         for uid in sorted(self.cluster.unbound, key=self._order):
             pod = self.cluster.pods.items[uid]
             failure = (pod.pending.failure or "") if pod.pending else ""
             # A failed call costs a preemptor its nomination, and lesser pods would take its victims' room.
             interrupted = pod.attributes.priority > lowest and _FAILED_CALL.search(failure)
-            if pod.pending and (pod.pending.plan or interrupted or OUR_SUMMARY.search(failure)):
-                self._resume(pod, pod.pending.plan.victims if pod.pending.plan else ())
+            with faults.logged("could not take over a waiting pod", pod=str(pod)):
+                if pod.pending and (pod.pending.plan or interrupted or OUR_SUMMARY.search(failure)):
+                    self._resume(pod, pod.pending.plan.victims if pod.pending.plan else ())
+                else:
+                    self.foreign.observe(uid, pod)
 
     @contextmanager
     def occupied(self, uid: str) -> Iterator[None]:
@@ -127,14 +145,16 @@ class PendingPods:
             self.freeing.remove(claim.key)
 
     async def wait(self) -> None:
-        """On a busy cluster nodes change all the time, which matters only while a pod waits."""
-        while not self._queued:
-            self._enlisted.clear()
-            await self._enlisted.wait()
-        await self._due.wait()
+        """Until a pod's timer is up, a node has changed, or a hold is to be priced again."""
+        await self._due.wait(_REPRICE_SECONDS if self.nominated.unpriced() else None)
 
     def take(self) -> Iterator[str]:
         """The pods that need a turn, in the scheduler's order. Which come later depends on the turns before."""
+        due = self._due.take()
+        for uid in due.difference(self._queued):
+            self._update_foreign_hold(uid)
+        for hold in self.nominated.unpriced()[:1]:  # Each can take a while. Pricing puts it last in the line.
+            self._hold(hold.pod.uid, list(self.nominated.of(hold.pod.uid)))
         nodes, namespaces = sorted(self.cluster.dirty_nodes.take()), self.cluster.dirty_namespaces.take()
         every = list(self.cluster.ledger.node_infos) if namespaces else []
 
@@ -148,7 +168,8 @@ class PendingPods:
                 self.apply(uid, events.NodesChanged(None))
             elif nodes:
                 self.apply(uid, some)
-        return self._shapes.round(map(self._order, self._due.take()), changed)
+        due = due.intersection(self._queued) | self._due.take()
+        return self._shapes.round(map(self._order, due), changed)
 
     async def offer_changed_nodes(self, uid: str) -> None:
         """Tells the pod of those nodes changed in this round that could still serve a pod of its shape."""
@@ -184,8 +205,8 @@ class PendingPods:
         if not pod:
             self.refusals.forget(uid)
         if uid not in self._queued:
-            return
-        if pod:
+            self.foreign.observe(uid, None if self._standing_by else pod)
+        elif pod:
             self.apply(uid, events.Observed(self._observe(pod)))
         elif uid in self.cluster.pods.items:
             self.apply(uid, events.Bound())
@@ -193,11 +214,13 @@ class PendingPods:
             self._remove(uid)
 
     def _observe(self, pod: Pod) -> ObservedPod:
-        claims = [claim and claim.version for claim in map(self.cluster.claims.items.get, pod.claim_keys())]
         if not (status := pod.pending):
             return ObservedPod(pod.version)
-        needs = (status.constraints, pod.resources, pod.claims, *claims)
-        return ObservedPod(pod.version, status.nominated, status.failure is not None, status.plan, needs)
+        claims = list(map(self.cluster.claims.items.get, pod.claim_keys()))
+        needs = (status.constraints, pod.resources, pod.claims, *(claim and claim.version for claim in claims))
+        reserved = any(consumer.uid == pod.uid for claim in claims if claim for consumer in claim.consumers)
+        failed = status.failure is not None
+        return ObservedPod(pod.version, status.nominated, failed, status.plan, needs, status.failure or "", reserved)
 
     def _resume(self, pod: Pod, victims: tuple[str, ...]) -> None:
         """A plan or nomination is checked at once, so that no verdict counts a hold that the plan no longer merits."""
@@ -206,9 +229,18 @@ class PendingPods:
         gone = tuple(uid for uid in victims if uid not in present)
         self.apply(pod.uid, events.Resumed(self._observe(pod), terminating, gone))
         if (queued := self._queued.get(pod.uid)) and queued.holds_room:
-            plan = NodeSearch(self.evaluators, pod, queued).plan(queued.node, self.evaluators.deadline())
-            if not plan or not {victim.uid for victim in plan.victims} <= set(queued.preemption.victims):
-                self.apply(pod.uid, events.PlanInvalid())
+            with suppress(OutOfTime):  # The room stays held until the pod's first search.
+                plan = NodeSearch(self.evaluators, pod, queued).plan(queued.node, self.evaluators.deadline())
+                if not plan or not {victim.uid for victim in plan.victims} <= set(queued.preemption.victims):
+                    self.apply(pod.uid, events.PlanInvalid())
+
+    def _has_left(self, uid: str) -> bool:
+        pod_info = self.cluster.ledger.pod_infos.get(uid)
+        return not pod_info or pod_info.pod.terminating
+
+    def _hear_of_changes(self, wanted: bool) -> None:
+        """On a busy cluster nodes change all the time, which matters only while a pod waits."""
+        self.cluster.dirty_nodes.paused = self.cluster.dirty_namespaces.paused = not wanted
 
     def _remove(self, uid: str) -> None:
         if self._queued.pop(uid, None):
@@ -216,12 +248,30 @@ class PendingPods:
             self._shapes.discard(uid)
             self.nominated.set_evicting(uid, ())
             self.nominated.set(uid, ())
+            self._hear_of_changes(bool(self._queued))
 
     def _update_hold(self, uid: str, old: QueuedPod, new: QueuedPod) -> None:
         if new.evicting != old.evicting:
             self.nominated.set_evicting(uid, new.evicting)
         # Once its victims have gone, the pod may get other devices than we foresaw.
-        if new.held_nodes != old.held_nodes or (new.phase is Phase.NOMINATED and old.phase is not Phase.NOMINATED):
-            pod = self.cluster.pods.items.get(uid)
-            node_infos = filter(None, map(self.cluster.ledger.node_infos.get, new.held_nodes))
-            self.nominated.set(uid, [self.evaluators.price_hold(pod, info) for info in node_infos] if pod else [])
+        nominated = new.phase is Phase.NOMINATED and old.phase is not Phase.NOMINATED
+        if new.held_nodes != old.held_nodes or nominated or new.observed.needs != old.observed.needs:
+            self._hold(uid, new.held_nodes)
+
+    def _update_foreign_hold(self, uid: str) -> None:
+        node, before = self.foreign.held_node(uid), self.nominated.of(uid)
+        self._hold(uid, [node])
+        self._due.set_timer(uid, self.foreign.due_at(uid))
+        if node and node not in before:
+            self._share_room(uid)
+
+    def _hold(self, uid: str, nodes: Iterable[str]) -> None:
+        pod = self.cluster.pods.items.get(uid)
+        node_infos = filter(None, map(self.cluster.ledger.node_infos.get, nodes))
+        self.nominated.set(uid, [self.evaluators.price_hold(pod, info) for info in node_infos] if pod else [])
+        if not all(hold.priced for hold in self.nominated.of(uid).values()):
+            self._due.wakeup.set()
+
+    def _share_room(self, uid: str) -> None:
+        for other in self.nominated.equals_on_node(uid):
+            self.apply(other, events.RoomShared())

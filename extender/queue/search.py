@@ -120,8 +120,11 @@ class NodeSearch:
         """The pod's own remaining victims are chosen afresh. `budgets` replaces the cached ones."""
         if not (self._planner and self._may_use(node)):
             return None
+        (node_info,) = self._node_infos([node])
+        if node == self._queued.held_node and not all(pod_info.priced for pod_info in node_info.holders.values()):
+            raise OutOfTime  # Another pod's hold takes the whole node for now, which is no reason to give it up.
         planner = self._planner if budgets is None else replace(self._planner, budgets=budgets)
-        plan = planner.plan(self._node_infos([node])[0], expired)
+        plan = planner.plan(node_info, expired)
         paused = self._queued.unevictable.get(node, float("-inf")) > self._evaluators.clock()
         return None if plan and plan.victims and paused else plan
 
@@ -146,7 +149,9 @@ class NodeSearch:
         if self._claims is None:
             return None
         planner = self._evaluators.planner(self._pod, self._claims)
-        return replace(planner, evicting=set(planner.evicting).difference(self._queued.preemption.remaining))
+        evicting = set(planner.evicting).difference(self._queued.preemption.remaining)
+        paused = self._evaluators.clock() < self._queued.no_victims_until
+        return replace(planner, evicting=evicting, may_evict=planner.may_evict and not paused)
 
     async def _best_plan(self, nodes: Sequence[str]) -> Plan | None:
         """A barred node counts only if it needs no nomination to confirm it. On a tie, the pod's last node wins."""
@@ -162,16 +167,18 @@ class NodeSearch:
                 continue
             if (plan := await self._step(partial(self.plan, node))) and (plan.victims or plan.leaving or not barred):
                 plans.append(plan)
-        return min(plans, key=lambda plan: (plan.splits_group, plan.rank(), plan.node != queued.node), default=None)
+        return min(
+            plans,
+            key=lambda plan: (plan.splits_group, plan.rank(), plan.foreign, plan.node != queued.node),
+            default=None,
+        )
 
     async def _step(self, compute: Callable[[Expired], T]) -> T:
-        """A result that came too late may rest on guesses. Selector results are cached, so a repeat gets further."""
+        """Selector results are cached, so a step that ran out of time gets further when it is repeated."""
         while self._overruns < _MAX_OVERRUNS:
             await self._pacer.yield_if_due()
-            deadline = self._evaluators.deadline(_STEP_SECONDS)
-            result = compute(deadline)
-            if not deadline.missed:
-                return result
+            with suppress(OutOfTime):
+                return compute(self._evaluators.deadline(_STEP_SECONDS))
             self._overruns += 1
         raise OutOfTime
 

@@ -24,14 +24,13 @@ class ProcessMetrics:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         prometheus_client.ProcessCollector(registry=registry)
-        self.policy_valid = Gauge(
-            "policy_valid",
-            "0 while the policy file is bad and the last good one applies.",
-            (),
-            PREFIX,
-            registry=registry,
-        )
-        self.policy_valid.set(1)
+        self.policy_valid = self._gauge("policy_valid", "0 while the policy file is bad and the last good one applies.")
+
+    def _gauge(self, name: str, meaning: str) -> Gauge:
+        """It starts at 1."""
+        gauge = Gauge(name, meaning, (), PREFIX, registry=self.registry)
+        gauge.set(1)
+        return gauge
 
     def _counter(self, name: str, meaning: str, **label: Sequence[str]) -> Counter:
         counter = Counter(name, meaning, list(label), PREFIX, registry=self.registry)
@@ -74,6 +73,7 @@ class Metrics(ProcessMetrics):
         self.wakeups = self._counter("wakeups", "Nominations made to wake a waiting pod.")
         self.failed_wakeups = self._counter("wakeup_failures", "Nominations that did not place their pod.")
         self.evictions = self._counter("evictions", "Pods that we evicted.")
+        self.pauses = self._counter("preemption_pauses", "Times that a pod stopped preempting, having lost its room.")
         self.pods_bound = self._counter(
             "pods_bound", "Pods seen to become bound, by their schedulerName.", scheduler=()
         )
@@ -98,5 +98,9 @@ class WebhookMetrics(ProcessMetrics):
         self.admissions = self._counter("webhook_admissions", "Pods by what became of their resources.", result=results)
         self.left = self._counter("webhook_unmirrored", "Pods whose claims were left unmirrored.", cause=list(Cause))
         self.routed = self._counter("webhook_routed", "Pods sent to our scheduler.")
-        ready = Gauge("webhook_ready", "1 while the cache is complete and fresh.", (), PREFIX, registry=self.registry)
-        ready.set_function(is_ready)
+        self.diverted = self._counter("webhook_diverted", "Pods left to the default scheduler, as ours was down.")
+        self._gauge("webhook_ready", "1 while the cache is complete and fresh.").set_function(is_ready)
+        self.scheduler_live = self._gauge("webhook_scheduler_live", "0 while --scheduler-lease has lapsed.")
+        self.certificate_kept = self._gauge(
+            "webhook_certificate_kept", "0 while the webhook cannot keep its own certificate current."
+        )

@@ -63,9 +63,10 @@ def _route(
     duration, errors = context.metrics.duration.labels(verb), context.metrics.errors.labels(verb)
 
     async def reply_to(body: bytes | wire.LargeBody) -> object:
+        args = parse(body)
         try:
-            return await answer(parse(body))
-        except Malformed:
+            return await answer(args)
+        except wire.BadNode:
             raise
         except Exception as error:
             errors.inc()

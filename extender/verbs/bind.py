@@ -6,6 +6,7 @@ from functools import partial
 
 import structlog
 
+from extender import faults
 from extender.cache.cluster import AssumedPod
 from extender.kube import claims as kube_claims
 from extender.kube import pods as kube_pods
@@ -71,8 +72,8 @@ class Binder:
             overdue = self._context.pending.clock() - CONFIRM_SECONDS
             for uid, assumed_pod in list(self._cluster.assumed_pods.items()):
                 if assumed_pod.bound_at is not None and assumed_pod.bound_at < overdue:
-                    with suppress(ApiError):
-                        if not await self._read(assumed_pod.pod_info.pod):
+                    with faults.logged("could not confirm a bind", uid=uid), suppress(ApiError):
+                        if await kube_pods.node_of(self._context.api, assumed_pod.pod_info.pod) is None:
                             self._cluster.forget(uid)
 
     async def _run(self, binding: Binding) -> str:
@@ -90,9 +91,10 @@ class Binder:
 
     async def _bind(self, binding: Binding) -> str:
         """Returns the refusal, if there is one."""
-        context, node = self._context, binding.node
+        context, node, term = self._context, binding.node, self._context.readiness.term
         await context.batcher.join()
         pod = await bind_check.read_pod(context, binding)
+        context.pending.foreign.note_own(pod)
         if self._is_placed(pod, node):
             return ""
         if not context.pending.freeing.isdisjoint(pod.claim_keys()):
@@ -102,6 +104,7 @@ class Binder:
 
         # From here until the pod is assumed, nothing awaits.
         context.require_ready()
+        self._require_term(term)
         if self._is_placed(pod, node):
             return ""
         decision = bind_check.decide(context, pod, claims, node)
@@ -110,11 +113,19 @@ class Binder:
         context.in_flight.remove(pod.uid)
         context.in_flight.note_verdict(decision.verdict)
         if decision.verdict.reason:
-            return await self._refuse(pod, claims, decision)
+            return await self._refuse(pod, claims, decision, term)
         assumed_pod = bind_check.assume(context, pod, claims, decision)
 
-        await self._commit(assumed_pod, cost)
+        await self._commit(assumed_pod, cost, term)
         return ""
+
+    def _is_in_term(self, term: int | None) -> bool:
+        """Leading again is not enough: in between, another leader may have given the room away."""
+        return self._context.readiness.leading and self._context.readiness.term == term
+
+    def _require_term(self, term: int | None) -> None:
+        if not self._is_in_term(term):
+            raise Unavailable("dra-extender's scheduler has lost the Lease")
 
     def _is_placed(self, pod: Pod, node: str) -> bool:
         pod_info = self._cluster.ledger.pod_infos.get(pod.uid)
@@ -129,7 +140,7 @@ class Binder:
         if foreseen and foreseen.cost.total != cost.total:
             self._context.metrics.misses.inc()
 
-    async def _commit(self, assumed_pod: AssumedPod, cost: PodCost) -> None:
+    async def _commit(self, assumed_pod: AssumedPod, cost: PodCost, term: int | None) -> None:
         """The status goes first, because the kubelet reads it when it admits the pod."""
         pod, node = assumed_pod.pod_info.pod, assumed_pod.pod_info.node
         wrote = False
@@ -137,12 +148,11 @@ class Binder:
             if self.statuses.is_due(pod, cost.entries) and not await self._is_recorded(pod, cost):
                 wrote = True
                 await self.statuses.write(pod, cost.entries)
-            if not self._context.readiness.leading:
-                raise Unavailable("dra-extender's scheduler has lost the Lease")
+            self._require_term(term)
             await self._send(pod, node, claim_statuses.render_annotation(cost.entries) if pod.claims else None)
         except Exception:
             self._cluster.forget(pod.uid)
-            if wrote and self._context.readiness.leading:
+            if wrote and self._is_in_term(term):
                 with suppress(ApiError):  # Entries on an unbound pod cost nothing, and the next bind replaces them.
                     await self.statuses.clear(pod)
             raise
@@ -173,14 +183,13 @@ class Binder:
         while True:
             asked = clock()
             with suppress(ApiError):
-                fresh = await self._read(pod)
-                if not fresh or fresh.node or asked >= settled:
-                    return fresh.node if fresh else ""
+                if (node := await kube_pods.node_of(self._context.api, pod)) != "" or asked >= settled:
+                    return node or ""
             if (cached := self._cluster.pods.items.get(pod.uid)) and cached.node:
                 return cached.node
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _refuse(self, pod: Pod, claims: list[Claim], decision: Decision) -> str:
+    async def _refuse(self, pod: Pod, claims: list[Claim], decision: Decision, term: int | None) -> str:
         """The claims are freed before we answer: afterwards would lose the race with the next attempt."""
         context, (node_info, outcomes, verdict) = self._context, decision
         message = f"dra-extender refused node {node_info.node.name}: {verdict.describe(node_info)}"
@@ -189,7 +198,7 @@ class Binder:
         context.events.emit(events.about_pod(pod), "BindRefused", message)
         log.info("bind refused", pod=str(pod), node=node_info.node.name, cause=verdict.describe(node_info))
         try:
-            if claims and (fresh := await self._read(pod)) and not fresh.node:
+            if claims and await kube_pods.node_of(context.api, pod) == "" and self._is_in_term(term):
                 deallocate = partial(kube_claims.free, context.api)
                 freed = [claim for claim in claims if await context.pending.free(pod, claim, deallocate)]
                 twice = bind_check.allocated_twice(context, pod, freed)

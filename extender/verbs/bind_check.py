@@ -11,6 +11,7 @@ from extender.queue.evaluators import ClaimMissing
 from extender.verbs.context import Context, Unavailable
 from extender.verbs.wire import Binding
 from policy.accounting import footprint
+from policy.devices.pools import OutOfTime
 from policy.model.claims import Claim
 from policy.model.pods import Pod
 from policy.model.slices import DeviceId
@@ -88,7 +89,11 @@ def decide(context: Context, pod: Pod, claims: list[Claim], node: str) -> Decisi
         raise Unavailable(f"node {node} is not in dra-extender's ledger")
     node_info, deadline = evaluators.with_nominated_pods(pod, [listed[node]])[0], evaluators.deadline()
     evaluator = evaluators.for_pod(pod, claims, exact=True, binding=True)
-    outcomes, verdict = evaluator.estimator.estimates([node_info], deadline)[0], evaluator.verdict(node_info, deadline)
+    try:
+        outcomes = evaluator.estimator.estimates([node_info], deadline)[0]
+        verdict = evaluator.verdict(node_info, deadline)
+    except OutOfTime:
+        raise Unavailable("dra-extender ran out of time to price the pod's claims") from None
     if verdict.reason is None and (taken := allocated_twice(context, pod, claims)):
         verdict = verdicts.refuse(verdict.cost, Reason.NO_DEVICES, f"device {taken[0]} is held by another pod")
         outcomes = (verdict,)

@@ -24,6 +24,7 @@ _REUSE_SECONDS = 0.25
 async def filter_nodes(context: Context, args: ExtenderArgs) -> Json:
     context.require_ready()
     pod, pending = args.pod, context.pending
+    pending.foreign.note_own(pod)
     if pending.busy:
         context.batcher.note_backlog()
     claims = await context.claims_of(pod)
@@ -40,11 +41,18 @@ async def filter_nodes(context: Context, args: ExtenderArgs) -> Json:
         untried = pod.pending is not None and pod.pending.failure is None
         passing.first_attempt = untried and all(claim.results is None for claim in claims)
         context.in_flight.add(passing)
-        pending.apply(pod.uid, events.Passed())
+        pending.apply(pod.uid, events.Passed(_may_wait_for_bind(passing)))
     elif args.names:
         pending.apply(pod.uid, events.Rejected(args.names, pod.pending.nominated if pod.pending else ""))
     count(context, result)
     return _reply(context, args, result, passing.names)
+
+
+def _may_wait_for_bind(passing: FilterResult) -> bool:
+    """PreBind waits for devices and volumes, and Permit for the rest of a gang."""
+    pod = passing.pod
+    has_devices = pod.claims or any(option.cost.allocated for option in passing.options)
+    return bool(has_devices or pod.attributes.group or (pod.pending and pod.pending.volumes))
 
 
 async def _after_rivals(
@@ -79,7 +87,9 @@ def assess(context: Context, args: ExtenderArgs, claims: Sequence[Claim], spent:
     """The verdict on each node that we know. `spent` is the time that this call has already used for verdicts."""
     evaluators, pod, began = context.evaluators, args.pod, context.pending.clock()
     node_infos = evaluators.with_nominated_pods(pod, _node_infos(context, args))
-    verdicts = evaluators.for_pod(pod, claims).verdicts(node_infos, evaluators.deadline(FORECAST_SECONDS - spent))
+    evaluator = evaluators.for_pod(pod, claims)
+    evaluator.passes_when_late = True
+    verdicts = evaluator.verdicts(node_infos, evaluators.deadline(FORECAST_SECONDS - spent))
     names = args.names if len(node_infos) == len(args.names) else [node_info.node.name for node_info in node_infos]
     spent += context.pending.clock() - began
     return FilterResult(pod, names, node_infos, verdicts, set(verdicts), spent=spent, request_bytes=args.size)

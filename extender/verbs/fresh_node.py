@@ -9,7 +9,7 @@ from extender.kube import listing
 from extender.verbs.context import Context, Unavailable
 from policy.model import fields, kinds, nodes, pods
 from policy.model.claims import Claim, ClaimKey
-from policy.model.fields import Json, Malformed
+from policy.model.fields import Json
 from policy.model.kinds import Kind
 from policy.model.pods import Pod
 
@@ -18,15 +18,13 @@ async def confirm(context: Context, node: str) -> None:
     """Afterwards, and until the next `await`, the ledger counts all that was on the node when this was called."""
     if not (behind := context.readiness.relisting()):
         return
-    try:
+    with calls.parsing(f"an object on node {node}"):
         if kinds.NODE in behind:
             await _require_same_size(context, node)
         if kinds.SLICE in behind:
             await _require_same_slices(context, node)
         if kinds.POD in behind or kinds.CLAIM in behind:
             await _count_pods(context, node, behind)
-    except Malformed as error:
-        raise Unavailable(f"an object on node {node} cannot be read: {error}") from None
 
 
 async def _require_same_size(context: Context, node: str) -> None:

@@ -1,6 +1,8 @@
 """The preempt verb: corrects the scheduler's victims for the claims that it did not count."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from extender.queue.evaluators import Deadline
@@ -8,6 +10,7 @@ from extender.queue.search import NodeSearch
 from extender.verbs import wire
 from extender.verbs.context import Context
 from extender.verbs.wire import Preemption, Victims
+from policy.devices.pools import OutOfTime
 from policy.model.claims import Claim
 from policy.model.fields import Json
 from policy.model.pods import Pod
@@ -21,37 +24,54 @@ _ENOUGH_SECONDS = 0.02
 async def preempt(context: Context, preemption: Preemption) -> Json:
     context.require_ready()
     pending, pod = context.pending, preemption.pod
+    pending.foreign.note_own(pod)
     claims = await context.claims_of(pod)
     queued, deadline = pending.queued.get(pod.uid, QueuedPod()), context.evaluators.deadline()
-    vetoed = delegation.has_room_coming(queued)
-    kept = {} if vetoed else _least_harmful(context, _correct(context, preemption, claims, deadline))
-    vetoed = vetoed or (_has_cheaper_option(context, pod, queued, kept, deadline) if kept else deadline.missed)
+    vetoed = delegation.has_room_coming(queued) or pending.clock() < queued.no_victims_until
+    kept: dict[str, Victims] = {}
+    try:
+        kept = {} if vetoed else _least_harmful(context, _correct(context, preemption, claims, deadline))
+        vetoed = vetoed or (bool(kept) and _has_cheaper_option(context, pod, queued, kept, deadline))
+    except OutOfTime:
+        vetoed = not kept  # Victims that are known to do are not given up for a search that we could not finish.
     if vetoed and preemption.victims:
         nominated = pod.pending.nominated if pod.pending else ""
         pending.apply(pod.uid, events.Vetoed(next(iter(kept or preemption.victims)), nominated))
         return wire.preempt_reply({})
     if kept:
-        pending.apply(pod.uid, events.Delegated(tuple(kept)))
+        running = {node: tuple(p.uid for p in _pods(context, v) if not p.terminating) for node, v in kept.items()}
+        pending.apply(pod.uid, events.Delegated(tuple(kept), running))
     return wire.preempt_reply(kept)
 
 
 def _correct(
     context: Context, preemption: Preemption, claims: Sequence[Claim], deadline: Deadline
 ) -> dict[str, Victims]:
-    """The nodes where the pod would fit, with further victims if need be. Those must fit the budgets that remain."""
+    """The nodes where the pod would fit, with further victims if need be. Those must fit the budgets that remain.
+
+    It raises OutOfTime only if it has found none.
+    """
     evaluators, pod = context.evaluators, preemption.pod
     listed, known = context.cluster.ledger.node_infos, context.cluster.pods.items
     planner, enough = evaluators.planner(pod, claims), evaluators.deadline(_ENOUGH_SECONDS)
     kept: dict[str, Victims] = {}
-    for node_info in evaluators.with_nominated_pods(pod, [listed[n] for n in preemption.victims if n in listed]):
-        if enough() if kept else deadline():
-            break
-        uids, violations = preemption.victims[node_info.node.name]
-        going = {*planner.evicting, *uids}
-        unspent = [known[uid] for uid in going if uid in known and not known[uid].terminating]
-        plan = replace(planner, evicting=going, spending=unspent).plan(node_info, deadline)
-        if plan and not deadline.missed and (uids or plan.victims):  # An empty list would be an error.
-            kept[plan.node] = Victims(uids + [victim.uid for victim in plan.victims], violations)
+
+    def importance(uid: str) -> float:
+        return known[uid].attributes.priority if uid in known else math.inf
+
+    with suppress(OutOfTime):
+        for node_info in evaluators.with_nominated_pods(pod, [listed[n] for n in preemption.victims if n in listed]):
+            if enough() if kept else deadline():
+                break
+            uids, violations = preemption.victims[node_info.node.name]
+            going = {*planner.evicting, *uids}
+            unspent = [known[uid] for uid in going if uid in known and not known[uid].terminating]
+            plan = replace(planner, evicting=going, spending=unspent).plan(node_info, deadline)
+            if plan and (victims := uids + [victim.uid for victim in plan.victims]):  # An empty list is an error.
+                # The scheduler takes the first victim for the most important, and ranks the node by it.
+                kept[plan.node] = Victims(sorted(victims, key=importance, reverse=True), violations)
+    if deadline.missed and not kept:
+        raise OutOfTime
     return kept
 
 
@@ -81,7 +101,7 @@ def _has_cheaper_option(
         for node in search.passing(list(cluster.ledger.node_infos), deadline):
             if deadline():
                 return False
-            if search.fits(node, deadline) and not deadline.missed:
+            if search.fits(node, deadline):
                 return True
     known, priority = cluster.pods.items, pod.attributes.priority
     tops = (
@@ -98,7 +118,7 @@ def _has_cheaper_option(
         holders = [pod_info.pod for pod_info in node_info.holders.values()] if node_info else []
         if any(holder.terminating or holder.attributes.priority < limit for holder in holders):
             plan = search.plan(node, deadline)
-            if not plan or deadline.missed or plan.splits_group:
+            if not plan or plan.splits_group:
                 continue
             if all(victim.attributes.priority < limit for victim in plan.victims):
                 return True

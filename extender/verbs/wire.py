@@ -34,6 +34,10 @@ class TooLarge(Malformed):
     """A request that passes one of our limits."""
 
 
+class BadNode(Malformed):
+    """A whole node in a request that cannot be parsed. That shows only once a verb needs the node."""
+
+
 class LargeBody(NamedTuple):
     """A request that `bodies` has read piece by piece."""
 
@@ -63,7 +67,12 @@ class ExtenderArgs(NamedTuple):
 
     def node(self, index: int) -> Node | None:
         raw = self.whole[index] if self.whole else None
-        return None if raw is None else nodes.parse_node(decode(raw.encoded) if isinstance(raw, EncodedNode) else raw)
+        if raw is None:
+            return None
+        try:
+            return nodes.parse_node(decode(raw.encoded) if isinstance(raw, EncodedNode) else raw)
+        except Malformed as error:
+            raise BadNode(str(error)) from None
 
     def nodes_other_than(self, known: Container[str]) -> Iterator[Node]:
         """As many as a large cluster would have, and no more. The rest have to wait for the watch."""

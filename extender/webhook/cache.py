@@ -57,6 +57,7 @@ class AdmissionCache:
         self._indexed = cluster.generation
         self._by_node: dict[str, tuple[DeviceSet, ...]] = {}
         self._publishing: set[str] = set()
+        cluster.health.dirty_pools.paused = True  # No controller runs here.
         cluster.slices.changed.add(self._slice_changed)
 
     @property

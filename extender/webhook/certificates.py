@@ -12,6 +12,7 @@ from typing import NamedTuple
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 LIFETIME = timedelta(days=365)
@@ -56,16 +57,19 @@ def to_serve(secret: Mapping[str, bytes], hosts: Collection[str], now: datetime,
 def _usable(
     secret: Mapping[str, bytes], hosts: Collection[str], now: datetime
 ) -> list[tuple[KeyPair, x509.Certificate]]:
-    """The newest first. One that is damaged, expired or for other names is left out, and so is replaced."""
+    """The newest first. One that is damaged, expired or for other names is left out, and so is replaced.
+
+    Each is encoded anew, so that OpenSSL and the API server get only the part that we have checked.
+    """
     usable = []
     for prefix in _PREFIXES:
-        with suppress(KeyError, ValueError, TypeError, x509.ExtensionNotFound):
-            pair = KeyPair(secret[f"{prefix}.crt"], secret[f"{prefix}.key"])
-            certificate = x509.load_pem_x509_certificate(pair.certificate)
+        with suppress(Exception):  # The library's errors share no base class.
+            certificate = x509.load_pem_x509_certificate(secret[f"{prefix}.crt"])
+            key = serialization.load_pem_private_key(secret[f"{prefix}.key"], None)
             names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-            matches = serialization.load_pem_private_key(pair.key, None).public_key() == certificate.public_key()
+            matches = key.public_key() == certificate.public_key()
             if matches and now < certificate.not_valid_after_utc and set(map(_name, hosts)) <= set(names):
-                usable.append((pair, certificate))
+                usable.append((_encoded(certificate, key), certificate))
     return usable
 
 
@@ -78,6 +82,10 @@ def _issue(hosts: Collection[str], now: datetime) -> KeyPair:
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .sign(key, hashes.SHA256())
     )
+    return _encoded(certificate, key)
+
+
+def _encoded(certificate: x509.Certificate, key: PrivateKeyTypes) -> KeyPair:
     pem = serialization.Encoding.PEM
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     return KeyPair(certificate.public_bytes(pem), private)

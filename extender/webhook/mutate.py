@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ class Mutator:
     readiness: Readiness
     metrics: WebhookMetrics
     options: Options
+    scheduler_lives: Callable[[], bool] = lambda: True
     _pricer: ClaimPricer = field(init=False)
 
     def __post_init__(self) -> None:
@@ -91,12 +93,16 @@ class Mutator:
             warnings.append(f"this pod's claims are not mirrored into its requests: {doubt}")
         self.metrics.admissions.labels(result).inc()
         try:
-            sent = routing.routed(raw, self.options.routing, has_claims)
+            sent = routing.routed(raw, self.options.routing, has_claims, self.scheduler_lives())
         except Malformed as error:
             return raw, [*warnings, f"this pod is not routed: {error}"]
-        self.metrics.routed.inc(
-            sent is not raw and sent["spec"]["schedulerName"] != raw.get("spec", {}).get("schedulerName")
-        )
+        ours = self.options.routing.scheduler
+        if sent is not raw and fields.section(raw, "spec").get("schedulerName") != ours:
+            if sent["spec"].get("schedulerName") == ours:
+                self.metrics.routed.inc()
+            else:
+                self.metrics.diverted.inc()
+                warnings.append(f"the scheduler {ours} is not running, so this pod stays with the default one")
         return sent, warnings
 
     async def _mirror(self, raw: Json, pod: Pod) -> Json:

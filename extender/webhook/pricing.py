@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 
 from extender.cache import selector_worker
+from extender.pacing import Pacer
 from extender.queue.evaluators import Deadline
 from extender.webhook.cache import AdmissionCache
 from policy.admission import unlisted
@@ -21,11 +22,11 @@ from policy.model import kinds
 from policy.model.claims import Claim
 from policy.model.classes import DeviceClass
 from policy.model.pods import EXTENDED, ClaimRef, Pod
-from policy.model.requests import ClaimSpec, Request, Template
+from policy.model.requests import MAX_ALTERNATIVES, ClaimSpec, Request, Template
 from policy.placement import demand
 
 MAX_CLAIMS = 128
-_MAX_SURVEYS = 128
+_MAX_SURVEYS = 2 * MAX_ALTERNATIVES
 _STEP_SECONDS = 0.01
 _PRICING_SECONDS = 0.05
 _REST_SECONDS = 0.001
@@ -50,7 +51,7 @@ class ClaimPricer:
     def __init__(self, cache: AdmissionCache) -> None:
         self._cache = cache
         self._known: LRUCache[Hashable, _Known] = LRUCache(_MAX_SURVEYS)
-        self._step = asyncio.Lock()
+        self._step, self._pacer = asyncio.Lock(), Pacer()
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def backed(self, pod: Pod) -> tuple[Request, ...]:
@@ -63,18 +64,25 @@ class ClaimPricer:
         refs: dict[str, list[ClaimRef]] = {}
         for ref in pod.claims:
             refs.setdefault(ref.name or f"{pod.name}-{ref.alias}", []).append(ref)
-        claims = [await self._choices(pod, name, same) for name, same in refs.items()]
-        if backed := self.backed(pod):
+        found = {name: await self._find(pod, name, same[0]) for name, same in refs.items()}
+        backed = self.backed(pod)
+        if sum(source.spec.size for source in found.values()) + len(backed) > MAX_ALTERNATIVES:
+            raise Doubt(Cause.UNSUPPORTED, f"they have more than {MAX_ALTERNATIVES} requests and alternatives")
+        claims = [await self._choices(pod, name, same, found[name]) for name, same in refs.items()]
+        if backed:
             spec = ClaimSpec(tuple((request,) for request in backed))
             claims.append(await self._unallocated(pod, "for extended resources", (EXTENDED,), spec))
         return least_cost(pod.resources, claims, Deadline(time.process_time, _PRICING_SECONDS))
 
-    async def _choices(self, pod: Pod, name: str, refs: list[ClaimRef]) -> ClaimChoices:
-        aliases = tuple(ref.alias for ref in refs)
-        kind, wanted = (kinds.TEMPLATE, refs[0].template) if refs[0].template else (kinds.CLAIM, name)
+    async def _find(self, pod: Pod, name: str, ref: ClaimRef) -> Claim | Template:
+        kind, wanted = (kinds.TEMPLATE, ref.template) if ref.template else (kinds.CLAIM, name)
         found: Claim | Template | None = await self._cache.get(kind, wanted, pod.namespace)
         if not found:
             raise Doubt(Cause.MISSING, f"the {kind.name} {wanted} does not exist")
+        return found
+
+    async def _choices(self, pod: Pod, name: str, refs: list[ClaimRef], found: Claim | Template) -> ClaimChoices:
+        aliases = tuple(ref.alias for ref in refs)
         if isinstance(found, Template) or found.results is None:
             return await self._unallocated(pod, name, aliases, found.spec)
         allocation = tuple(
@@ -102,7 +110,8 @@ class ClaimPricer:
             raise Doubt(Cause.MISSING, f"the DeviceClass {request.device_class} does not exist")
         selectors = device_class.selectors + request.selectors
         if not (known := self._known.get((request, selectors))):
-            known = self._known[request, selectors] = _Known(Survey(request, selectors, selector_worker.shared().match))
+            match = selector_worker.shared().matcher(namespace)
+            known = self._known[request, selectors] = _Known(Survey(request, selectors, match))
         if known.generation != self._cache.generation:
             async with self._turns.setdefault(namespace, asyncio.Lock()):
                 while not await self._survey(known, request, selectors):
@@ -114,6 +123,7 @@ class ClaimPricer:
         async with self._step:
             if known.generation == self._cache.generation:
                 return True
+            await self._pacer.yield_if_due()  # A free lock does not yield, and a pod may have many requests.
             try:
                 listed = known.survey.candidates(self._cache.device_sets, Deadline(time.monotonic, _STEP_SECONDS))
             except OutOfTime:

@@ -3,7 +3,7 @@
 import asyncio
 from base64 import b64decode, b64encode
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -33,6 +33,7 @@ class CertificateKeeper:
     """Every replica runs one. Writes name the version that they read, so when two race, one simply tries again.
 
     The chart makes the Secret and the configuration empty, and we fill them. So we need no right to create either.
+    While the Secret is missing, each replica keeps its certificate in memory and adds it to the `caBundle`.
     """
 
     api: Api
@@ -44,6 +45,17 @@ class CertificateKeeper:
     now: Callable[[], datetime] = lambda: datetime.now(UTC)
     _context: RotatingContext | None = None
     _serving: certificates.KeyPair | None = None
+    _data: dict[str, bytes] = field(default_factory=dict)
+    """The Secret's, as we last knew it."""
+    _kept: bool = True
+    _trusted: bool = True
+
+    def is_kept(self) -> bool:
+        """False if the last attempt failed, or found no Secret."""
+        return self._kept
+
+    def unreadiness(self) -> str:
+        return "" if self._trusted else "the API server does not trust the webhook's certificate: see its log"
 
     async def first(self) -> RotatingContext:
         """Waits for both objects: Helm makes the configuration after the Deployment."""
@@ -61,9 +73,10 @@ class CertificateKeeper:
     async def _attempt(self) -> None:
         try:
             await self.reconcile()
-        except ApiError as error:
-            if error.status != 409:
-                log.warning("could not keep the certificate current", cause=str(error))
+        except Exception as error:
+            if getattr(error, "status", 0) != 409:
+                self._kept, bug = False, not isinstance(error, ApiError | OSError)
+                log.warning("could not keep the certificate current", cause=str(error), exc_info=bug)
 
     async def reconcile(self) -> None:
         where, now = calls.path(CONFIGURATION, "", self.configuration), self.now()
@@ -74,26 +87,33 @@ class CertificateKeeper:
         hosts = set(map(_host, clients.values()))
         if not hosts:
             raise ApiError(404, f"the {CONFIGURATION.name} {self.configuration} has no webhook")
-        secret = await self._current_secret(hosts, now)
-        bundle, found = (
-            certificates.ca_bundle(secret, hosts, now),
-            {b64decode(c.get("caBundle", "")) for c in clients.values()},
-        )
-        self._serve(certificates.to_serve(secret, hosts, now, trusted=min(found, key=len)))
+        found = {b64decode(client.get("caBundle", "")) for client in clients.values()}
+        trusted = min(found, key=len)
+        self._trusted = not self._serving or self._serving.certificate in trusted
+        stored = await self._update_data(hosts, now)
+        bundle = certificates.ca_bundle(self._data, hosts, now)
+        if not stored:
+            log.error("the certificate's Secret is missing: apply the chart again to restore it", secret=self.secret)
+            bundle = trusted if bundle in trusted else bundle + trusted  # Other replicas may serve the rest.
+        self._serve(certificates.to_serve(self._data, hosts, now, trusted))
         if found != {bundle}:
             hooks = [{"name": name, "clientConfig": {"caBundle": b64encode(bundle).decode()}} for name in clients]
             await self.api.patch(where, {"metadata": _version_of(configuration), "webhooks": hooks}, calls.STRATEGIC)
             log.info("caBundle updated")
+        self._kept, self._trusted = stored, True
 
-    async def _current_secret(self, hosts: set[str], now: datetime) -> dict[str, bytes]:
+    async def _update_data(self, hosts: set[str], now: datetime) -> bool:
+        """False if there is no Secret. An empty one is given the certificate in use, which the API server trusts."""
         where = calls.path(SECRET, self.namespace, self.secret)
-        secret = await self.api.get(where)
-        data = {key: b64decode(value or "") for key, value in fields.section(secret, "data").items()}
-        if renewed := certificates.renewed(data, hosts, now):
-            encoded = dict.fromkeys(data) | {key: b64encode(value).decode() for key, value in renewed.items()}
+        secret = await self.api.find(where)
+        stored = {key: b64decode(value or "") for key, value in fields.section(secret or {}, "data").items()}
+        data = certificates.renewed(stored or self._data, hosts, now) or stored or self._data
+        if secret and data != stored:
+            encoded = dict.fromkeys(stored) | {key: b64encode(value).decode() for key, value in data.items()}
             await self.api.patch(where, {"metadata": _version_of(secret), "data": encoded})
             log.info("certificate issued")
-        return renewed or data
+        self._data = data
+        return bool(secret)
 
     def _serve(self, pair: certificates.KeyPair) -> None:
         if pair == self._serving:

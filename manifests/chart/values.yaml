@@ -50,8 +50,11 @@ webhook:
   # Change no pod, and warn of what would be changed.
   observe: false
   # Which of the default scheduler's pods go to ours: claims, all or none. Only secondScheduler routes any.
-  # With all, they also get the toleration for admission.poolTaint.
+  # Use all: with claims, two schedulers fill the same nodes. With all, pods also tolerate admission.poolTaint.
   route: claims
+  # While our scheduler or its extender is down, leave new pods with the default scheduler.
+  # It has no effect where admission.validate would deny those pods.
+  divertWhenDown: true
   replicas: 2
   # Only namespaces with these labels. Empty means all but the exempt ones and our own.
   namespaceLabels: {}

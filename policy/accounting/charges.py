@@ -31,7 +31,15 @@ class Charge(NamedTuple):
 
 
 def aliases_of(pod: Pod, name: str) -> tuple[str, ...]:
-    return tuple([ref.alias for ref in pod.claims if ref.name == name])
+    return aliases_by_claim(pod).get(name, ())
+
+
+def aliases_by_claim(pod: Pod) -> dict[str, tuple[str, ...]]:
+    """`aliases_of` for every claim in one pass, as a pod may have thousands."""
+    aliases: dict[str, list[str]] = {}
+    for ref in pod.claims:
+        aliases.setdefault(ref.name, []).append(ref.alias)
+    return {name: tuple(found) for name, found in aliases.items()}
 
 
 def charge(resources: PodResources, name: str, aliases: tuple[str, ...], devices: Iterable[AllocatedDevice]) -> Charge:
@@ -106,13 +114,13 @@ def apply_offsets(charges: Iterable[Charge]) -> tuple[ClaimStatus, ...]:
 
 def of_bound_pod(pod: Pod, claims: Mapping[ClaimKey, Claim], find: Find) -> tuple[ClaimStatus, ...]:
     """Each claim from the status field, else its allocation, else (a device has gone) the annotation."""
-    charges, incomplete = [], []
+    charges, incomplete, aliases = [], [], aliases_by_claim(pod)
     resources = footprint.as_counted(pod.resources, pod.status_resources)
     for key in pod.claim_keys():
         claim = claims.get(key)
         if claim and claim.results:
             devices = [AllocatedDevice(result, find(result.device)) for result in claim.results if not result.admin]
-            charges.append(charge(resources, key[1], aliases_of(pod, key[1]), devices))
+            charges.append(charge(resources, key[1], aliases[key[1]], devices))
             if not all(allocated.device_info.listed for allocated in devices):
                 incomplete.append(key[1])
     found = {entry.claim: entry for entry in apply_offsets(charges)}

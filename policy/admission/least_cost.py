@@ -40,9 +40,11 @@ def least_cost(resources: PodResources, claims: Sequence[ClaimChoices], expired:
     alone: dict[tuple[int, int], list[Amounts]] = {}
     for i, claim in enumerate(claims):
         for j, request in enumerate(claim.requests):
-            if expired():
-                raise Doubt(Cause.TIMEOUT, "its claims take too long to price")
-            alone[i, j] = [_total(_entries(resources, [(claim, choice)])) for choice in request.allocations]
+            alone[i, j] = []
+            for choice in request.allocations:
+                if expired():
+                    raise Doubt(Cause.TIMEOUT, "its claims take too long to price")
+                alone[i, j].append(_total(_entries(resources, [(claim, choice)])))
     every = [request for claim in claims for request in claim.requests]
     devices = [device for request in every for allocation in request.allocations for device in allocation]
     names = {mapping.resource for device in devices for mapping in device.device_info.config.mappings or ()}

@@ -7,6 +7,8 @@ from policy.model.fields import Json
 from policy.model.matching import Taint
 
 DEFAULT_SCHEDULER = "default-scheduler"
+_GROUP_FIELDS = ("schedulingGroup", "workloadRef")
+"""How a pod names its PodGroup from 1.36, and in 1.35."""
 
 
 class Routing(NamedTuple):
@@ -19,14 +21,21 @@ class Routing(NamedTuple):
     """The key of a NoSchedule taint that our scheduler's pods should tolerate."""
 
 
-def routed(pod: Json, routing: Routing, has_claims: bool) -> Json:
-    """A pod that names another scheduler, or a node, is returned as it is."""
+def routed(pod: Json, routing: Routing, has_claims: bool, live: bool = True) -> Json:
+    """A pod that names another scheduler, or a node, is returned as it is.
+
+    Unless our scheduler is `live`, a pod is diverted: it gets only the toleration. A gang starts only if one
+    scheduler has all of it, so a PodGroup's members are always routed, with claims or without.
+    """
     spec = fields.section(pod, "spec")
     named = fields.text(spec, "schedulerName") or DEFAULT_SCHEDULER
-    wanted = named == routing.scheduler or (named == DEFAULT_SCHEDULER and (has_claims or routing.everything))
+    grouped = any(spec.get(key) for key in _GROUP_FIELDS)
+    wanted = named == routing.scheduler or (
+        named == DEFAULT_SCHEDULER and (has_claims or grouped or routing.everything)
+    )
     if not (routing.scheduler and wanted) or spec.get("nodeName"):
         return pod
-    spec = spec | {"schedulerName": routing.scheduler}
+    spec = spec | ({"schedulerName": routing.scheduler} if live or grouped else {})
     if routing.pool_taint and matching.untolerated(
         [Taint(routing.pool_taint, "", "NoSchedule")], matching.parse_tolerations(spec)
     ):

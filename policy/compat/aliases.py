@@ -1,5 +1,6 @@
 """An import hook that gives modules, classes and functions their former names, as `table` lists them."""
 
+import dataclasses
 import functools
 import importlib
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 
 from policy.compat import table
 
-_ALIASED = {target.partition(":")[0] for target in (*table.NAMES, *table.MEMBERS, *table.ARGUMENTS)}
+_ALIASED = {target.partition(":")[0] for target in (*table.NAMES, *table.MEMBERS, *table.ARGUMENTS, *table.TUPLES)}
 
 
 def install() -> None:
@@ -49,6 +50,9 @@ def _alias(module: ModuleType) -> None:
         return _resolve(module, table.NAMES[module.__name__][name])
 
     module.__getattr__ = former_name  # type: ignore[method-assign]
+    for target, length in table.TUPLES.items():
+        if target.startswith(f"{module.__name__}:"):
+            _act_as_tuple(_resolve(module, target.partition(":")[2]), length)
     for target, renamed in table.MEMBERS.items():
         if target.startswith(f"{module.__name__}:"):
             _alias_members(_resolve(module, target.partition(":")[2]), renamed)
@@ -63,6 +67,14 @@ def _resolve(start: object, target: str) -> Any:
     """`target` is a dotted path from `start`, or `module:path`."""
     module, _, path = target.rpartition(":")
     return attrgetter(path)(importlib.import_module(module) if module else start)
+
+
+def _act_as_tuple(owner: Any, length: int) -> None:
+    owner._fields = names = tuple(owner.__dataclass_fields__)[:length]
+    owner.__getitem__ = lambda instance, index: attrgetter(*names)(instance)[index]
+    owner.__len__ = lambda instance: length
+    owner._replace = dataclasses.replace
+    owner._asdict = lambda instance: dict(zip(names, instance, strict=True))
 
 
 def _alias_members(owner: Any, renamed: Mapping[str, str]) -> None:

@@ -273,3 +273,6 @@ ARGUMENTS: dict[str, dict[str, str]] = {
     "policy.placement.victims:Planner.plan": {"room": "node_info"},
 }
 """By today's function or method."""
+
+TUPLES: dict[str, int] = {"policy.config.settings:Policy": 8}
+"""Dataclasses that were named tuples, and of how many fields. As a sequence, each still has only those."""

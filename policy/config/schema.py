@@ -138,9 +138,10 @@ class Health(Section):
 
 
 class Preemption(Section):
-    """Whether we evict."""
+    """Whether we evict, and whose pods besides those of the preemptor's own scheduler."""
 
     enabled: bool = True
+    victim_schedulers: list[Name] = []
 
 
 class ClassMapping(Section):

@@ -1,9 +1,10 @@
 """Turns a policy file, and the presets, into the settings that the rest of the code uses."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any
 
 import pydantic
 
@@ -24,7 +25,8 @@ _MESSAGES = {
 }
 
 
-class Policy(NamedTuple):
+@dataclass(frozen=True)
+class Policy:
     """The policy file's settings, with the presets' rules after its own."""
 
     rules: tuple[Rule, ...]
@@ -36,6 +38,7 @@ class Policy(NamedTuple):
     enforces_quota: bool
     class_names: dict[str, str]
     """Quota's name for each DeviceClass."""
+    victim_schedulers: frozenset[str] = frozenset()
 
 
 def parse_policy(content: bytes = b"version: 1") -> Policy:
@@ -51,6 +54,7 @@ def parse_policy(content: bytes = b"version: 1") -> Policy:
         file.preemption.enabled,
         file.quota.enforce,
         {name: mapping.name for mapping in mappings for name in mapping.device_class_names},
+        frozenset(file.preemption.victim_schedulers),
     )
 
 

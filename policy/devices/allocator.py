@@ -151,6 +151,8 @@ class Allocator:
     def _candidates_for(self, request: Request) -> list[_Candidate]:
         """For a count, the matching devices that nobody has taken. For `All`, each that it has to take."""
         if request not in self._candidates:
+            if self.expired():
+                raise OutOfTime
             self._candidates[request] = list(self._find(request))
         return self._candidates[request]
 

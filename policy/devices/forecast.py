@@ -159,6 +159,8 @@ class Forecaster(NamedTuple):
         return (request for claim in self.claims for options in claim.requests for request in options)
 
     def _selected(self, request: Request, slice_info: SliceInfo) -> tuple[DeviceInfo, ...]:
+        if self.expired():
+            raise pools.OutOfTime
         device_class = self.classes.get(request.device_class)
         if not device_class:
             return ()

@@ -48,9 +48,11 @@ class Pending(NamedTuple):
     failure: str | None
     """The scheduler's message, once an attempt has failed."""
     plan: PlanRecord | None
+    volumes: tuple[str, ...] = ()
+    """The names of its PersistentVolumeClaims."""
 
 
-def parse_pending(spec: Json, status: Json) -> Pending:
+def parse_pending(spec: Json, status: Json, name: str = "") -> Pending:
     failure = plan = None
     for condition in fields.sections(status, "conditions"):
         state = (condition.get("type"), condition.get("status"))
@@ -60,7 +62,17 @@ def parse_pending(spec: Json, status: Json) -> Pending:
             node, _, victims = fields.text(condition, "message").removeprefix("node=").partition(" victims=")
             plan = PlanRecord(node, tuple(filter(None, victims.split(","))))
     constraints = _parse_constraints({k: spec.get(k) for k in ("nodeSelector", "affinity", "tolerations")})
-    return Pending(constraints, fields.text(status, "nominatedNodeName"), failure, plan)
+    return Pending(constraints, fields.text(status, "nominatedNodeName"), failure, plan, _volumes(spec, name))
+
+
+def _volumes(spec: Json, pod_name: str) -> tuple[str, ...]:
+    names = []
+    for volume in fields.sections(spec, "volumes"):
+        if "persistentVolumeClaim" in volume:
+            names.append(fields.text(fields.section(volume, "persistentVolumeClaim"), "claimName"))
+        elif volume.get("ephemeral"):
+            names.append(f"{pod_name}-{fields.text(volume, 'name')}")
+    return tuple(names)
 
 
 @fields.shared(1024)

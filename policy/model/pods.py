@@ -123,7 +123,7 @@ def parse_pod(raw: Json) -> Pod:
     if pod.node:
         _read_progress(pod, status, containers)
     else:
-        pod.pending = pending.parse_pending(spec, status)
+        pod.pending = pending.parse_pending(spec, status, pod.name)
     if "resourceClaims" in spec or "extendedResourceClaimStatus" in status:
         pod.claims = _claim_refs(spec, status)
         pod.recorded = claim_statuses.parse_entries(status)

@@ -10,6 +10,8 @@ from policy.model.matching import Toleration
 _REQUEST_FIELDS = {"name", "deviceClassName", "allocationMode", "count", "selectors", "capacity", "tolerations"}
 _REQUEST_FIELDS |= {"adminAccess"}
 _CONSTRAINT_FIELDS = {"requests", "matchAttribute", "distinctAttribute"}
+MAX_ALTERNATIVES = 256
+"""The most requests, each alternative counted, that we work through for one pod. One claim can have this many."""
 
 
 class Request(NamedTuple):
@@ -45,6 +47,11 @@ class ClaimSpec:
     constraints: tuple[Constraint, ...] = ()
     understood: bool = True
     """False when it uses a feature newer than we are, so that its allocation cannot be foreseen."""
+
+    @property
+    def size(self) -> int:
+        """Its number of requests, each alternative counted. An empty claim is some work too."""
+        return sum(map(len, self.requests)) or 1
 
     def request(self, name: str) -> Request | None:
         return next((r for alternatives in self.requests for r in alternatives if r.name == name), None)

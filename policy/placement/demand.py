@@ -53,12 +53,12 @@ def demand_of(
 
     A claim that a PodGroup reserves does not list its pods, so `members` names one that uses it already.
     """
-    uses = []
+    uses, aliases = [], charges.aliases_by_claim(pod)
     for claim in claims:
         others = [consumer.name or consumer.uid for consumer in claim.consumers if not pod.is_consumer(consumer)]
         contested = others and (binding or len(others) == len(claim.consumers))
         rival = others[0] if contested else (members or {}).get(claim.key, "")
-        uses.append(ClaimUse(claim, charges.aliases_of(pod, claim.key[1]), rival))
+        uses.append(ClaimUse(claim, aliases.get(claim.key[1], ()), rival))
     total = footprint.total(pod.resources)
     backed = tuple([Request(name, extended[name], total[name] // NANO) for name in sorted(total) if name in extended])
     return Demand(pod.resources, tuple(uses), backed)

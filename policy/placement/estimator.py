@@ -45,10 +45,10 @@ class CostEstimator:
         ]
         self._known: BoundedDict[NodeForecast, Outcomes] = BoundedDict(forecast_cache.MAX_REMEMBERED)
 
-    def estimates(self, node_infos: Sequence[NodeInfo], expired: Expired) -> list[Outcomes]:
+    def estimates(self, node_infos: Sequence[NodeInfo], expired: Expired, late_is_open: bool = False) -> list[Outcomes]:
         known = self._known.get
         if self._new or self._demand.backed:
-            forecasts = self._forecasts.node_forecasts(node_infos, expired)
+            forecasts = self._forecasts.node_forecasts(node_infos, expired, late_is_open)
             if forecasts and forecasts.count(first := forecasts[0]) == len(forecasts):
                 estimates = [known(first) or self._estimate(first)] * len(forecasts)
             else:

@@ -17,12 +17,17 @@ def never() -> bool:
 
 @dataclass(slots=True)
 class Evaluator:
-    """Gives the verdict on one pod for any node: its cost there, against its quota and the node's free room."""
+    """Gives the verdict on one pod for any node: its cost there, against its quota and the node's free room.
+
+    When `expired` cuts a forecast short there is no verdict, and OutOfTime is raised.
+    """
 
     estimator: CostEstimator
     quota_lines: Sequence[QuotaLine] = ()
     known: Mapping[str, Outcomes] = field(default_factory=dict)
     """Nodes on which bind has seen the allocator's real pick, which then replaces the forecast."""
+    passes_when_late: bool = False
+    """Instead of OutOfTime, the claims cost nothing. That is for filter alone, as bind decides after it."""
 
     def verdicts(self, node_infos: Sequence[NodeInfo], expired: Expired = never) -> list[Verdict]:
         """Where the pick is uncertain, a node passes if any possible pick fits."""
@@ -40,7 +45,7 @@ class Evaluator:
         return self.verdicts([node_info], expired)[0]
 
     def estimates(self, node_infos: Sequence[NodeInfo], expired: Expired = never) -> list[Outcomes]:
-        estimates = self.estimator.estimates(node_infos, expired)
+        estimates = self.estimator.estimates(node_infos, expired, self.passes_when_late)
         if self.known:
             estimates = [
                 self.known.get(node_info.node.name, outcomes)

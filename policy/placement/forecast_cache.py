@@ -12,7 +12,7 @@ from policy.devices.forecast import Forecaster
 from policy.devices.pools import Expired, Match, OutOfTime, match_in_process
 from policy.model.caches import BoundedDict
 from policy.model.classes import DeviceClass
-from policy.model.requests import ClaimSpec, Request
+from policy.model.requests import MAX_ALTERNATIVES, ClaimSpec, Request
 from policy.placement.node_info import NodeInfo
 
 MAX_REMEMBERED = 20_000
@@ -62,45 +62,60 @@ class ForecastCache:
     ) -> None:
         self._new_claims, self._classes, self._minor, self._exact = new_claims, classes, minor, exact
         self._match = match
+        self._too_large = sum(spec.size for spec in new_claims.specs) + len(new_claims.backed) > MAX_ALTERNATIVES
         self._by_layout: BoundedDict[object, NodeForecast | None] = BoundedDict(MAX_REMEMBERED)
         """None for a layout on which each node has to be searched."""
         self._by_generation: BoundedDict[int, NodeForecast] = BoundedDict(MAX_REMEMBERED)
         self._generations: FIFOCache[str, int] = FIFOCache(MAX_REMEMBERED)
         self._by_cost: FIFOCache[Hashable, NodeForecast] = FIFOCache(MAX_REMEMBERED)
 
-    def node_forecasts(self, node_infos: Sequence[NodeInfo], expired: Expired) -> list[NodeForecast]:
+    def node_forecasts(
+        self, node_infos: Sequence[NodeInfo], expired: Expired, late_is_open: bool = False
+    ) -> list[NodeForecast]:
+        """Raises OutOfTime, unless `late_is_open` has each node that there is no time for take any pick."""
         alike, searched = self._by_layout.get, self._by_generation.get
-        return [alike(n.layout) or searched(n.generation) or self._forecast(n, expired) for n in node_infos]
+        forecast = self._forecast_or_open if late_is_open else self._forecast
+        return [alike(n.layout) or searched(n.generation) or forecast(n, expired) for n in node_infos]
 
     def needs_no_search(self, node_info: NodeInfo) -> bool:
         """False also for a layout that has not been forecast yet."""
         return self._by_layout.get(node_info.layout) is not None
 
-    def _forecast(self, node_info: NodeInfo, expired: Expired) -> NodeForecast:
+    def _wanted(self, node_info: NodeInfo) -> tuple[tuple[Request, ...], tuple[ClaimSpec, ...]]:
+        """A NodeForecast's `served` and `specs`."""
         specs, backed, has_extended_claim = self._new_claims
         served = tuple([request for request in backed if not node_info.node.allocatable.get(request.name)])
         if served and not has_extended_claim:
             specs += (ClaimSpec(tuple((request,) for request in served)),)
-        forecaster, devices = (
-            Forecaster(specs, self._classes, self._minor, expired, self._match, offered=not self._exact),
-            node_info.node_devices,
-        )
+        return served, specs
+
+    def _open(self, node_info: NodeInfo) -> NodeForecast:
+        return self._share(NodeForecast(*self._wanted(node_info), (), forecast.SEARCH_LIMIT, open=True))
+
+    def _forecast_or_open(self, node_info: NodeInfo, expired: Expired) -> NodeForecast:
         try:
-            if not self._exact and node_info.layout not in self._by_layout:
-                alike = forecaster.representatives(devices.slice_infos)
-                shared = None if alike is None else self._share(NodeForecast(served, specs, (alike,)))
-                self._by_layout[node_info.layout] = shared
-            if node_forecast := self._by_layout.get(node_info.layout):
-                return node_forecast
-            if expired():
-                raise OutOfTime
-            solutions, doubt, is_open, error = forecaster.search(devices)
-            if is_open:
-                fallback = forecaster.representatives(devices.slice_infos) if self._exact else None
-            else:
-                fallback = None if solutions or error else forecaster.obstacle(devices)
+            return self._forecast(node_info, expired)
         except OutOfTime:
-            return self._share(NodeForecast(served, specs, (), forecast.SEARCH_LIMIT, open=True))
+            return self._open(node_info)
+
+    def _forecast(self, node_info: NodeInfo, expired: Expired) -> NodeForecast:
+        if self._too_large:
+            return self._open(node_info)
+        if expired():
+            raise OutOfTime
+        (served, specs), devices = self._wanted(node_info), node_info.node_devices
+        forecaster = Forecaster(specs, self._classes, self._minor, expired, self._match, offered=not self._exact)
+        if not self._exact and node_info.layout not in self._by_layout:
+            alike = forecaster.representatives(devices.slice_infos)
+            shared = None if alike is None else self._share(NodeForecast(served, specs, (alike,)))
+            self._by_layout[node_info.layout] = shared
+        if node_forecast := self._by_layout.get(node_info.layout):
+            return node_forecast
+        solutions, doubt, is_open, error = forecaster.search(devices)
+        if is_open:
+            fallback = forecaster.representatives(devices.slice_infos) if self._exact else None
+        else:
+            fallback = None if solutions or error else forecaster.obstacle(devices)
         node_forecast = self._share(NodeForecast(served, specs, solutions, doubt, is_open, fallback, error))
         if generation := node_info.generation:
             self._by_generation.pop(self._generations.get(node_info.node.name, 0), None)

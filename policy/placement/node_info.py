@@ -50,6 +50,8 @@ class PodInfo:
     """Only where the cache cannot show them: not yet seen, or not yet allocated."""
     admitted: Amounts | None = None
     """Its total without a Deferred resize, which the kubelet grants only once there is room."""
+    priced: bool = True
+    """False for a hold whose claims there has not yet been time to price."""
 
     @property
     def hidden(self) -> Amounts:

@@ -27,6 +27,8 @@ class Plan(NamedTuple):
     leaving: tuple[Pod, ...]
     """Pods that are on their way out already."""
     cost: PodCost
+    foreign: int = 0
+    """How many of the victims have another scheduler, which may put their replacements straight back."""
 
     @property
     def splits_group(self) -> bool:
@@ -51,6 +53,8 @@ class Planner:
     may_evict: bool = True
     spending: Collection[Pod] = ()
     """Pods whose removal will come out of the budgets, which do not show that yet."""
+    victim_schedulers: Collection[str] = ()
+    """Whose pods may go, besides those of the pod's own scheduler."""
 
     def plan(self, node_info: NodeInfo, expired: Expired = never) -> Plan | None:
         """None unless the pod will fit afterwards and the budgets allow every eviction."""
@@ -77,7 +81,8 @@ class Planner:
             after = base.after_removing(victims)
             verdict = self.evaluator.verdict(after, expired)
             if verdict.reason is None:
-                return Plan(node_info.node.name, tuple(victim.pod for victim in victims), going, verdict.cost)
+                pods = tuple(victim.pod for victim in victims)
+                return Plan(node_info.node.name, pods, going, verdict.cost, sum(map(self._is_foreign, pods)))
         return None
 
     def why_not(self, node_info: NodeInfo, verdict: Verdict) -> str:
@@ -87,6 +92,11 @@ class Planner:
             return "the node is too small" if too_small else "it frees only cpu, memory and hugepages"
         if not (self.may_evict and self.pod.attributes.preempts):
             return "the pod's preemptionPolicy is Never" if self.may_evict else "the policy turns it off"
+        present = {pod_info.pod.attributes.scheduler for pod_info in node_info.holders.values()}
+        if plan := replace(self, victim_schedulers=present).plan(node_info):
+            named = {victim.attributes.scheduler for victim in plan.victims if self._is_foreign(victim)}
+            others = " and ".join(sorted(named.difference(self.victim_schedulers)))
+            return f"the victims' scheduler is {others}, which preemption.victimSchedulers does not name"
         if not any(self._evictable(pod_info, node_info) for pod_info in node_info.holders.values()):
             return "no pod of lower priority could be evicted"
         if replace(self, budgets=()).plan(node_info):
@@ -108,7 +118,7 @@ class Planner:
         ]
 
     def _evictable(self, pod_info: PodInfo, node_info: NodeInfo) -> bool:
-        """Another scheduler would put its pod straight back, and a mirror pod cannot be evicted."""
+        """A mirror pod cannot be evicted, and another scheduler would put its DaemonSet pod straight back."""
         attributes = pod_info.pod.attributes
         affinity_selectors = self.pod.pending.constraints.affinity_selectors if self.pod.pending else ()
         return (
@@ -116,11 +126,17 @@ class Planner:
             and self.pod.attributes.preempts
             and pod_info.state == "bound"
             and attributes.priority < self.pod.attributes.priority
-            and attributes.scheduler == self.pod.attributes.scheduler
+            and not (
+                self._is_foreign(pod_info.pod)
+                and (attributes.daemon or attributes.scheduler not in self.victim_schedulers)
+            )
             and not attributes.mirror
             and not (attributes.daemon and node_info.reserve)
             and not any(matching.selects(selector, attributes.labels) for selector in affinity_selectors)
         )
+
+    def _is_foreign(self, pod: Pod) -> bool:
+        return pod.attributes.scheduler != self.pod.attributes.scheduler
 
     def _choose(self, candidates: list[PodInfo], shortfall: Amounts) -> list[PodInfo] | None:
         short = {name: amount for name, amount in shortfall.items() if amount > 0}
@@ -130,8 +146,11 @@ class Planner:
         def size(pod_info: PodInfo) -> float:
             return sum(min(pod_info.total.get(name, 0) / amount, 1) for name, amount in short.items())
 
-        # Spared first: the higher priority, then the smaller (so that fewer go), then the older.
-        ranked = sorted(filter(size, candidates), key=lambda h: (-h.pod.attributes.priority, size(h), h.pod.created))
+        # Spared first: the higher priority, then the smaller (so that fewer go), then another scheduler's, the older.
+        ranked = sorted(
+            filter(size, candidates),
+            key=lambda h: (-h.pod.attributes.priority, size(h), not self._is_foreign(h.pod), h.pod.created),
+        )
         victims = _spare_most(ranked, short)
         if victims and len(self._within_budgets(victims)) < len(victims):
             return _spare_most(self._within_budgets(ranked[::-1])[::-1], short)

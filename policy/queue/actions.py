@@ -70,7 +70,14 @@ class Nominate:
     version: int
 
 
-Action = FindNode | FreeClaims | FindVictims | CheckVictims | RecordPlan | Evict | MarkVictim | Nominate
+@dataclass(frozen=True)
+class ReportPause:
+    """Record an Event that says why the pod has stopped preempting, and who took its room on this node."""
+
+    node: str
+
+
+Action = FindNode | FreeClaims | FindVictims | CheckVictims | RecordPlan | Evict | MarkVictim | Nominate | ReportPause
 
 
 def next_action(queued: QueuedPod, now: float) -> Action | None:
@@ -80,6 +87,8 @@ def next_action(queued: QueuedPod, now: float) -> Action | None:
         return _eviction_step(queued)
     if queued.unmarked:
         return MarkVictim(queued.unmarked[0])
+    if queued.unreported_loss:
+        return ReportPause(queued.unreported_loss)
     if queued.search:
         return _search_step(queued, queued.search, now)
     if (node := _nomination_to_write(queued)) is not None:

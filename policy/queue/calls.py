@@ -1,7 +1,7 @@
 """A waiting pod's state after an API call for it has succeeded or failed."""
 
 from policy.queue import events, phases
-from policy.queue.actions import CheckVictims, Evict, FreeClaims, MarkVictim, Nominate, RecordPlan
+from policy.queue.actions import CheckVictims, Evict, FreeClaims, MarkVictim, Nominate, RecordPlan, ReportPause
 from policy.queue.state import Phase, QueuedPod
 
 MAX_ERRORS = 6
@@ -29,6 +29,8 @@ def succeeded(event: events.Succeeded, queued: QueuedPod, now: float) -> QueuedP
             return _evicted(queued._replace(unmarked=(*queued.unmarked, uid), errors=0), uid, now)
         case MarkVictim(uid):
             return queued._replace(unmarked=_without(queued.unmarked, uid))
+        case ReportPause():
+            return queued._replace(unreported_loss="")
     return queued
 
 

@@ -1,14 +1,14 @@
 """Whether the scheduler may evict for a pod, or should leave that to us."""
 
 from policy.queue import phases
-from policy.queue.state import Phase, QueuedPod
+from policy.queue.state import QueuedPod
 
 MAX_DELEGATIONS = 3
 
 
 def has_room_coming(queued: QueuedPod) -> bool:
-    """True if the pod holds room that it has yet to try. Further victims would go in vain."""
-    return bool(queued.fallback) or (queued.holds_room and queued.phase is not Phase.SCHEDULING)
+    """True if the pod holds room that we have not yet found lost. Further victims would go in vain."""
+    return bool(queued.held_nodes)
 
 
 def may_fit_outside_sample(queued: QueuedPod) -> bool:

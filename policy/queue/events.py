@@ -1,6 +1,7 @@
 """Everything that can change a waiting pod's state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from policy.model.quantity import Amounts
@@ -12,6 +13,9 @@ from policy.queue.state import Nodes, ObservedPod
 
 class Passed(NamedTuple):
     """Filter passed at least one node."""
+
+    may_wait: bool = False
+    """The scheduler may wait for minutes before it calls bind."""
 
 
 class Rejected(NamedTuple):
@@ -26,6 +30,8 @@ class Delegated(NamedTuple):
     """The preempt verb agreed to victims on these nodes. The scheduler will choose one."""
 
     nodes: tuple[str, ...]
+    victims: Mapping[str, tuple[str, ...]] = MappingProxyType({})
+    """By node, those that are not yet terminating."""
 
 
 class Vetoed(NamedTuple):
@@ -69,6 +75,13 @@ class NodesChanged(NamedTuple):
 
 class RoomShared(NamedTuple):
     """A pod of the same priority has begun to wait for victims on the node where this one holds room."""
+
+
+class RoomLost(NamedTuple):
+    """The pod has preempted, is not bound, and holds no room any more."""
+
+    evicted: bool
+    """A victim has really gone, or is going."""
 
 
 class Tick(NamedTuple):
@@ -137,6 +150,7 @@ Event = (
     | Bound
     | NodesChanged
     | RoomShared
+    | RoomLost
     | Tick
     | NodeFound
     | VictimsFound

@@ -11,6 +11,8 @@ DELEGATED_SECONDS = 3
 """How long the scheduler has to evict the victims that our preempt verb agreed to."""
 SCHEDULING_SECONDS = 30
 """How long a pod that has passed filter keeps its room without being bound."""
+PREBIND_SECONDS = 600
+"""So much longer, if the scheduler may be waiting for a device to attach, a volume to be made or a gang to gather."""
 RECHECK_SECONDS = 30
 """How long we count on an eviction that the watch has not shown."""
 FREE_NOMINATIONS = 3
@@ -66,13 +68,21 @@ def delegated(queued: QueuedPod, now: float) -> QueuedPod:
     return _enter(queued, Phase.DELEGATED, ends)._replace(preempt_after=ends, delegations=queued.delegations + 1)
 
 
-def scheduling(queued: QueuedPod, now: float) -> QueuedPod:
-    entered = _enter(queued, Phase.SCHEDULING, now + SCHEDULING_SECONDS, hold=queued.holds_room)
+def scheduling(queued: QueuedPod, now: float, may_wait: bool = False) -> QueuedPod:
+    ends = now + SCHEDULING_SECONDS + (PREBIND_SECONDS if may_wait else 0)
+    entered = _enter(queued, Phase.SCHEDULING, ends, hold=queued.holds_room)
     return entered._replace(abandoned="", vetoed="", errors=0, delegations=0)
 
 
+def attempt_failed(queued: QueuedPod, now: float) -> QueuedPod:
+    """The pod passed filter and was not bound. It keeps its room until a search has judged it afresh."""
+    if queued.fallback or not queued.holds_room:
+        return unschedulable(queued)
+    return awaiting_victims(queued, queued.node, Preemption(incidental=True), now)
+
+
 def done(queued: QueuedPod) -> QueuedPod:
-    return _enter(queued, Phase.DONE)._replace(abandoned="", search_at=math.inf)
+    return _enter(queued, Phase.DONE)._replace(abandoned="", search_at=math.inf, victims_room=None)
 
 
 def search_again(queued: QueuedPod, when: float) -> QueuedPod:

@@ -48,6 +48,15 @@ class ObservedPod(NamedTuple):
     plan: PlanRecord | None = None
     needs: Hashable = None
     """Changes when the pod's constraints, size or claims do. None until the watch has shown the pod."""
+    failure: str = ""
+    """The scheduler's message about its last failed attempt."""
+    reserved: bool = False
+    """One of its claims is reserved for it, as it is from PreBind until the attempt ends."""
+
+    def shows_failure_since(self, before: "ObservedPod") -> bool:
+        """A failed attempt writes its message, clears the nomination and takes the reservation back."""
+        withdrawn = (before.nominated and not self.nominated) or (before.reserved and not self.reserved)
+        return bool(withdrawn) or self.failure not in ("", before.failure)
 
 
 class Offer(NamedTuple):
@@ -58,7 +67,8 @@ class Offer(NamedTuple):
     """True if `nodes` lists every such node, and not a sample (percentageOfNodesToScore)."""
     at: float = -math.inf
     alone: str = ""
-    """The nominated node, if the last call was about it alone. The same attempt then calls again, with a sample."""
+    """Set if the last filter call listed only the nominated node. The scheduler tries that first, and then calls
+    again with its usual sample."""
 
     def rules_out(self, nodes: Iterable[str]) -> bool:
         """True if none of these passed the scheduler's own filters."""
@@ -126,54 +136,74 @@ class Search(NamedTuple):
 
 
 class QueuedPod(NamedTuple):
-    """One waiting pod. Times are readings of the queue's clock."""
+    """One waiting pod. Times are readings of the queue's clock, and pods are named by UID."""
 
     phase: Phase = Phase.DONE
+    """Who has to act next for the pod."""
     deadline: float = math.inf
-    """When the phase times out."""
+    """When we stop waiting for them to."""
     node: str = ""
-    """The node of the nomination or preemption. Afterwards it stays, as the one to prefer."""
+    """The node that the pod is nominated to, or preempts on. Afterwards it stays, as the one to prefer."""
     holds_room: bool = False
-    """The pod counts on `node` against pods of its priority or lower."""
+    """True if the pod's cost counts on `node`, so that no pod of its priority or lower can take its place."""
     nomination: Nomination | None = None
+    """How far our nomination has got. Set only while the pod is Nominated."""
     preemption: Preemption = Preemption()
+    """Whom we are evicting for the pod, and how far that has got."""
     unmarked: tuple[str, ...] = ()
     """Evicted pods whose DisruptionTarget condition does not yet say that they were preempted."""
 
     since: float = math.inf
     """When filter first rejected the pod."""
     observed: ObservedPod = ObservedPod()
+    """The pod as the API server last showed it."""
     offer: Offer = Offer()
+    """The nodes that the scheduler last asked filter about."""
     abandoned: str = ""
-    """A nomination that we have given up. It is to be cleared, as it blocks other pods and autoscalers."""
+    """The node of a nomination that we have given up. We must clear it, as it blocks other pods and autoscalers."""
     vetoed: str = ""
-    """A node where we kept the scheduler from preempting. If our own plan fails, it needs another turn."""
+    """A node where we kept the scheduler from preempting. If we then find no plan, we ask it to try again."""
 
     changed: Nodes = NO_NODES
-    """The nodes that the next search has to look at."""
+    """The nodes that have changed since the last search, and so the ones that the next has to look at."""
     search: Search | None = None
+    """The look for room or victims that is under way, if there is one."""
     deferred: bool = False
-    """The last search left a node to the pods ahead of this one. The next will not."""
+    """True if the last search left a node that had just changed to the pods ahead of this one. The next will not."""
     overruns: int = 0
-    """Searches in a row that took too long."""
+    """How many searches in a row have run out of time. Each doubles the pause before the next."""
     search_at: float = math.inf
     """When to look at every node, even if none has changed."""
     explore_after: float = -math.inf
-    """Until then, only offered nodes are tried."""
+    """Until then we try only the nodes in `offer`, as nominations to others have kept failing."""
     preempt_after: float = -math.inf
-    """Until then, preemption is left to the scheduler."""
+    """Until then we look for no victims, as the scheduler may be about to evict some itself."""
 
     backoffs: Mapping[str, NodeBackoff] = MappingProxyType({})
+    """By node, the nominations that have failed there. After three we leave the node alone until it changes."""
     unevictable: Mapping[str, float] = MappingProxyType({})
     """Nodes where an eviction failed, and until when we evict nobody there."""
     failed_nominations: int = 0
+    """How many of our nominations have not placed the pod, on any node."""
     delegations: int = 0
-    """Preemptions that we have left to the scheduler since one last led to a terminating victim."""
+    """How many preemptions in a row we have left to the scheduler without seeing a victim leave."""
     errors: int = 0
-    """API calls that have failed since the pod last made progress."""
+    """How many API calls have failed since the pod last made progress."""
     paused_until: float = -math.inf
+    """Until then we do nothing for the pod, after a failed call or a search that took too long."""
     fallback: Fallback | None = None
-    """Its room stays held too, or others would take it and further victims would have to go."""
+    """The preemption to return to if the free node being tried fails. Both nodes stay held."""
+
+    proposed: Mapping[str, tuple[str, ...]] = MappingProxyType({})
+    """By node, the victims that the preempt verb last agreed to. The scheduler evicts those of one node."""
+    victims_room: PlanRecord | None = None
+    """The node and victims of the pod's last preemption, ours or the scheduler's, for as long as it holds room."""
+    losses: int = 0
+    """How many times the pod has had victims evicted and then not got their room."""
+    no_victims_until: float = -math.inf
+    """Until then nobody is evicted for the pod, by us or by the scheduler, as it keeps losing the room."""
+    unreported_loss: str = ""
+    """The node of the loss that began that pause, until an Event has told of it."""
 
     @property
     def held_node(self) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import singledispatch
 from sys import intern
 
-from policy.queue import calls, events, phases
+from policy.queue import calls, events, losses, phases
 from policy.queue.events import Event
 from policy.queue.state import (
     MAX_STRIKES,
@@ -35,7 +35,7 @@ _MAX_OVERRUN_PAUSE_SECONDS = 60
 
 def transition(queued: QueuedPod, event: Event, now: float) -> QueuedPod:
     """Start from `QueuedPod()`. The result of an action that another event has overtaken changes nothing."""
-    return _follow_nomination(_handle(event, queued, now), now)
+    return losses.note_victims(_follow_nomination(_handle(event, queued, now), now))
 
 
 def _follow_nomination(queued: QueuedPod, now: float) -> QueuedPod:
@@ -80,11 +80,12 @@ def _handle(event: Event, queued: QueuedPod, now: float) -> QueuedPod:
 
 _handle.register(events.Succeeded, calls.succeeded)
 _handle.register(events.Failed, calls.failed)
+_handle.register(events.RoomLost, losses.room_lost)
 
 
 @_handle.register
 def _passed(event: events.Passed, queued: QueuedPod, now: float) -> QueuedPod:
-    return phases.scheduling(queued, now)
+    return phases.scheduling(queued, now, event.may_wait)
 
 
 @_handle.register
@@ -117,14 +118,17 @@ def _delegated(event: events.Delegated, queued: QueuedPod, now: float) -> Queued
     if queued.phase is Phase.DONE:  # Filter was not called, so no node passes the scheduler's own filters.
         queued = queued._replace(offer=Offer(complete=True))
     actual = queued.observed.nominated
-    return phases.delegated(queued, now)._replace(vetoed="", abandoned="" if actual in event.nodes else actual)
+    abandoned = "" if actual in event.nodes else actual
+    return phases.delegated(queued, now)._replace(vetoed="", abandoned=abandoned, proposed=event.victims)
 
 
 @_handle.register
 def _vetoed(event: events.Vetoed, queued: QueuedPod, now: float) -> QueuedPod:
     if queued.nomination and queued.nomination.requeued and event.nominated == queued.node:
         queued = _unanswered(queued, now)
-    elif queued.phase in (Phase.DONE, Phase.SCHEDULING, Phase.DELEGATED):
+    elif queued.phase is Phase.SCHEDULING:
+        queued = phases.attempt_failed(queued, now)
+    elif queued.phase in (Phase.DONE, Phase.DELEGATED):
         queued = phases.unschedulable(queued)
     return queued._replace(vetoed=event.node, changed=None)
 
@@ -135,7 +139,9 @@ def _observed(event: events.Observed, queued: QueuedPod, now: float) -> QueuedPo
     if before.needs is None and queued.phase is Phase.UNSCHEDULABLE:
         queued = queued._replace(deadline=math.inf)
     if pod.version < before.version:  # The watch has yet to show our own last write.
-        pod = before._replace(needs=pod.needs)
+        pod = before._replace(needs=pod.needs, reserved=pod.reserved)
+    if queued.phase is Phase.SCHEDULING and queued.held_nodes and pod.shows_failure_since(before):
+        return phases.attempt_failed(queued._replace(observed=pod), now)
     moved = pod.nominated not in ("", before.nominated, queued.node)
     if moved and queued.phase is Phase.AWAITING_VICTIMS and queued.preemption == Preemption():
         # What we took for the scheduler's choice was an earlier nomination. Its victims are on this node.
@@ -167,7 +173,7 @@ def _bound(event: events.Bound, queued: QueuedPod, now: float) -> QueuedPod:
 @_handle.register
 def _nodes_changed(event: events.NodesChanged, queued: QueuedPod, now: float) -> QueuedPod:
     if queued.phase not in (Phase.UNSCHEDULABLE, Phase.AWAITING_VICTIMS):
-        return queued  # Entering either looks at every node.
+        return queued  # Other phases ignore node changes: entering one of these two searches all nodes anyway.
     irrelevant = event.nodes is not None and queued.offer.rules_out(event.nodes)
     return queued if irrelevant and not queued.holds_room else phases.with_changed(queued, event.nodes)
 
@@ -190,7 +196,7 @@ def _tick(event: events.Tick, queued: QueuedPod, now: float) -> QueuedPod:
         queued = _time_out(queued, now)
     if now >= queued.search_at:
         queued = queued._replace(changed=None, search_at=math.inf)
-        for later in (queued.explore_after, *queued.unevictable.values()):
+        for later in (queued.explore_after, queued.no_victims_until, *queued.unevictable.values()):
             queued = phases.search_again(queued, later) if later > now else queued
     if queued.wants_search and now >= queued.paused_until:
         return queued._replace(search=Search(Step.NODE, queued.changed), changed=NO_NODES)
@@ -198,6 +204,8 @@ def _tick(event: events.Tick, queued: QueuedPod, now: float) -> QueuedPod:
 
 
 def _time_out(queued: QueuedPod, now: float) -> QueuedPod:
+    if queued.nomination and queued.holds_room and queued.observed.reserved:
+        return phases.scheduling(queued, now, may_wait=True)  # It passed filter before we took it over.
     if nomination := queued.nomination:
         last_try = queued._replace(nomination=nomination._replace(retries=0))
         return _unanswered(last_try, now) if nomination.requeued else phases.unschedulable(queued)
@@ -246,7 +254,7 @@ def _nothing_found(event: events.NothingFound, queued: QueuedPod, now: float) ->
     if search.step is Step.VICTIMS:
         if queued.phase is Phase.AWAITING_VICTIMS:
             return phases.unschedulable(queued)
-        if queued.vetoed:  # The nomination requeues the pod.
+        if queued.vetoed and now >= queued.no_victims_until:  # The nomination requeues the pod.
             return phases.nominated(queued._replace(vetoed=""), queued.vetoed, NodeBackoff({}, 0), now, hold=False)
         return queued._replace(overruns=0)
     if event.stranded:

@@ -49,6 +49,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The webhook keeps leaving pods unmirrored ({{ $labels.cause }}).
+      - alert: DraExtenderPodsDiverted
+        expr: min(dra_extender_webhook_scheduler_live) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Our scheduler or its extender is down, so new pods go to the default scheduler, unchecked.
+      - alert: DraExtenderWebhookCertificate
+        expr: min(dra_extender_webhook_certificate_kept) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The webhook cannot keep its certificate current. Its Secret may have been deleted.
       - alert: DraExtenderPodsBlocked
         expr: max(dra_extender_longest_blocked_seconds) > 900
         labels: {severity: warning}

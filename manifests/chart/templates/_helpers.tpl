@@ -167,6 +167,7 @@ app.kubernetes.io/name: dra-extender-webhook
 enabled: false
 observe: false
 route: claims
+divertWhenDown: true
 replicas: 2
 namespaceLabels: {}
 exemptNamespaces: [kube-system, kube-public, kube-node-lease]
@@ -179,4 +180,20 @@ resources:
 
 {{- define "webhook" -}}
 {{- mergeOverwrite (include "webhookDefaults" . | fromYaml) (.Values.webhook | default dict) | toYaml }}
+{{- end }}
+
+{{/*
+The Leases by which the webhook knows that our scheduler lives, joined by spaces. The first that exists decides.
+An upgrade that replaces a leader which renews none of its own goes by the scheduler's until the new one leads.
+*/}}
+{{- define "schedulerLeases" -}}
+{{- $webhook := include "webhook" . | fromYaml }}
+{{- $denied := and .Values.admission.validate (has "Deny" (.Values.admission.validationActions | default (list "Deny"))) }}
+{{- if and (eq .Values.mode "secondScheduler") (ne $webhook.route "none") $webhook.divertWhenDown (not $denied) }}
+{{- $running := lookup "apps/v1" "Deployment" .Release.Namespace "dra-extender" }}
+{{- if not .Values.extender.enabled }}dra-extender
+{{- else if and $running (not (contains "--ready-lease" (toJson $running.spec))) }}dra-extender-ready dra-extender
+{{- else }}dra-extender-ready
+{{- end }}
+{{- end }}
 {{- end }}

@@ -66,6 +66,7 @@ spec:
             - serve
             - --policy=/etc/dra-extender/policy.yaml
             - --follow-lease={{ $.Release.Namespace }}/dra-extender
+            - --ready-lease={{ $.Release.Namespace }}/dra-extender-ready
             - --log-level={{ .logLevel }}
             {{- if .observe }}
             - --observe

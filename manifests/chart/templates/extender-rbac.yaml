@@ -37,6 +37,11 @@ metadata:
   {{- include "metadata" . | nindent 2 }}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [dra-extender], verbs: [list, watch]}
+  {{- if eq .Values.mode "secondScheduler" }}
+  # The Lease by which the webhook knows that we are ready.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [dra-extender-ready], verbs: [patch]}
+  {{- end }}
   {{- if not .Values.extender.observe }}
   # Quarantine, where placeholders are the method.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create, patch, delete]}

@@ -27,14 +27,20 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dra-extender-webhook}
 subjects:
   - {kind: ServiceAccount, name: dra-extender-webhook, namespace: {{ .Release.Namespace | quote }}}
-{{- if not $webhook.certificate.existingSecret }}
+{{- $leases := include "schedulerLeases" . }}
+{{- if or $leases (not $webhook.certificate.existingSecret) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "webhookMetadata" . | nindent 2 }}
 rules:
+  {{- if not $webhook.certificate.existingSecret }}
   - {apiGroups: [""], resources: [secrets], resourceNames: [dra-extender-webhook], verbs: [get, patch]}
+  {{- end }}
+  {{- if $leases }}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [dra-extender, dra-extender-ready], verbs: [get]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -76,6 +76,9 @@ spec:
             {{- if .Values.scheduler.featureGates.DRANodeAllocatableResources }}
             - --node-allocatable-gate
             {{- end }}
+            {{- range include "schedulerLeases" . | splitList " " | compact }}
+            - --scheduler-lease={{ $.Release.Namespace }}/{{ . }}
+            {{- end }}
             {{- if $webhook.observe }}
             - --observe
             {{- end }}
@@ -133,9 +136,10 @@ webhooks:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ append $webhook.exemptNamespaces .Release.Namespace | toJson }}}
     {{- if ne $route "all" }}
     matchConditions:
-      - name: has-claims-or-extended-resources
+      - name: has-claims-or-extended-resources-or-a-group
         expression: >-
           size(object.spec.?resourceClaims.orValue([])) > 0
+          || has(object.spec.schedulingGroup) || has(object.spec.workloadRef)
           || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
             c.?resources.?limits.orValue({}).exists(name, name.contains("/")))
     {{- end }}
