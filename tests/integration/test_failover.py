@@ -30,7 +30,7 @@ async def hand_lease_to(cluster, holder):
         await cluster.api.post(LEASE, {"metadata": {"name": HOME}, "spec": spec})
 
 
-async def start_replica(cluster, name):
+async def start_replica(cluster, name, *flags, usual_timing=False):
     """Both schedulers run on this host, so each one's proxy gives its host name another spelling in the Lease."""
     real, shown = f'"{socket.gethostname()}_'.encode(), f'"{name}_'.encode()
     proxy = await cluster.proxy()
@@ -41,9 +41,10 @@ async def start_replica(cluster, name):
             obj["spec"]["holderIdentity"] = f'"{holder}'.encode().replace(shown, real).decode()[1:]
 
     proxy.rewrite_object = restore
-    extender = await cluster.start_extender(FOLLOW, f"--identity={name}")
+    extender = await cluster.start_extender(FOLLOW, f"--identity={name}", *flags)
     config = configuration.scheduler(HOME, [configuration.extender(extender.url)])
-    config["leaderElection"] |= {"leaseDuration": "10s", "renewDeadline": "8s", "retryPeriod": "1s"}
+    if not usual_timing:
+        config["leaderElection"] |= {"leaseDuration": "10s", "renewDeadline": "8s", "retryPeriod": "1s"}
     config["clientConnection"] = {"contentType": "application/json"}
     kubeconfig = cluster.sandbox.write_kubeconfig(server=proxy.tls_url)
     return extender, cluster.start_scheduler(config=config, kubeconfig=kubeconfig)
@@ -143,6 +144,26 @@ async def test_catching_up_in_one_term_says_nothing_about_the_next(cluster):
     release.set()
     await cluster.reaches("leader", 1)
     assert "Insufficient cpu" in await cluster.bind(await cluster.add("p", 1), "n1")
+
+
+async def test_a_bind_does_not_outlive_its_term_and_a_standby_reports_no_blocked_pod(cluster):
+    await cluster.cpu_nodes("n1", cpus=4)
+    await hand_lease_to(cluster, "a")
+    proxy, release = await cluster.proxy(), asyncio.Event()
+    await cluster.start_extender(FOLLOW, "--identity=a", proxy=proxy)
+    await cluster.reaches("leader", 1)
+    await cluster.filter(await cluster.add("huge", 9), "n1")
+    assert await cluster.metric("blocked_pods") == 1
+    proxy.on("PATCH", "/pods/p/status", faults.held_until(release))
+    binding = asyncio.create_task(cluster.bind(await cluster.allocated_pod("p", "n1", range(3)), "n1"))
+    await cluster.reaches("reservations", 1)
+    await hand_lease_to(cluster, "b")
+    await cluster.reaches("blocked_pods", 0)
+    await cluster.add("bound-by-b", 4, nodeName="n1")
+    await hand_lease_to(cluster, "a")
+    await asyncio.wait([binding, asyncio.create_task(cluster.reaches("leader", 1))], return_when="FIRST_COMPLETED")
+    release.set()
+    assert (bool(await binding), await cluster.usage()) == (True, {"n1": 4})
 
 
 async def test_sigterm_finishes_the_binds_in_flight(cluster):

@@ -137,7 +137,7 @@ async def test_the_emergency_exit_keeps_the_name_and_drops_the_extender(own_clus
 async def test_helm_installs_upgrades_and_uninstalls(own_cluster):
     cluster = own_cluster
     for obj in chart.installed():
-        if obj["kind"] != "Namespace":
+        if obj["kind"] not in ("Namespace", "Deployment"):
             await cluster.delete(obj)
 
     def helm(*args):
@@ -148,6 +148,9 @@ async def test_helm_installs_upgrades_and_uninstalls(own_cluster):
     helm("upgrade", HOME, chart.MANIFESTS / "chart", "--reuse-values", "--set=extender.enabled=false")
     where = path_of(chart.only(chart.installed(), "Deployment"))
     assert len((await cluster.api.get(where))["spec"]["template"]["spec"]["containers"]) == 1
+    for leases in (2, 1):  # A leader that renews no Lease of its own is replaced by the first upgrade.
+        helm("upgrade", HOME, chart.MANIFESTS / "chart", "--set=webhook.enabled=true")
+        assert json.dumps((await cluster.api.get(f"{where}-webhook"))["spec"]).count("--scheduler-lease") == leases
     helm("uninstall", HOME)
     assert await cluster.api.find(where) is None
 

@@ -7,7 +7,7 @@ from extender.sandbox.client import results, until
 from policy.model import kinds
 from tests.integration.test_quota import limit
 from tests.support.cluster import CPU, GPU
-from tests.support.sandbox import MINOR
+from tests.support.sandbox import HOME, MINOR, STOCK
 
 pytestmark = [pytest.mark.skipif(MINOR != 36, reason="these use 1.36's PodGroup API"), pytest.mark.gates("gangs")]
 
@@ -82,3 +82,13 @@ async def test_no_part_of_a_gang_is_evicted_where_a_whole_pod_would_do(own_clust
     await cluster.evicted("single")
     await cluster.delete(await cluster.pod("single"))
     assert (await cluster.bound("urgent"))["spec"]["nodeName"] == "n3"
+
+
+async def test_a_gang_with_a_plain_launcher_starts_although_only_claims_are_routed(own_cluster):
+    cluster = own_cluster
+    await cluster.cpu_nodes("n1")
+    await cluster.start_usual(route_all=False)
+    member = await group(cluster, "crew", 2)
+    await cluster.add("launcher", 1, scheduler=STOCK, **member)
+    await cluster.add("worker", claimed=4, scheduler=STOCK, **member)
+    assert [(await cluster.bound(name))["spec"]["schedulerName"] for name in ("launcher", "worker")] == [HOME] * 2

@@ -148,3 +148,14 @@ async def test_the_selector_process_ends_with_us_and_is_replaced_if_it_dies(clus
     cluster.extender.process.kill()
     _, alive = await asyncio.to_thread(psutil.wait_procs, helpers, 20)
     assert (len(helpers), [p for p in alive if p.status() != psutil.STATUS_ZOMBIE]) == (2, [])
+
+
+async def test_an_object_that_the_server_gives_a_verb_and_we_cannot_read_is_our_error(cluster):
+    await cluster.cpu_nodes("n1")
+    proxy = await cluster.proxy()
+    await cluster.start_extender(proxy=proxy)
+    pod = await cluster.allocated_pod("odd", "n1", [0])
+    await cluster.filter(pod, "n1")
+    proxy.rewrite_object = lambda obj: obj["metadata"].update(ownerReferences="nonsense") if "spec" in obj else None
+    assert "ResourceClaim default/odd cannot be read" in await cluster.bind(pod, "n1")
+    await cluster.logged("verb failed")

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import random
+import re
 import ssl
 from collections import Counter
 from datetime import UTC, datetime, timedelta
@@ -22,9 +23,7 @@ from tests.integration.test_quota import limit
 from tests.support import chart, random_pods
 from tests.support.admission import container
 from tests.support.cluster import CPU
-from tests.support.sandbox import HOME
-
-STOCK = "default-scheduler"
+from tests.support.sandbox import HOME, MINOR, READY_LEASE, STOCK
 
 
 async def both_schedulers(cluster):
@@ -204,6 +203,7 @@ async def test_whatever_the_server_admits_without_us_it_admits_with_us(own_clust
     ), seen
 
 
+@pytest.mark.gates("gangs" if MINOR == 36 else "default")
 async def test_the_charts_webhook_makes_shares_and_rotates_its_certificate_under_its_own_roles(own_cluster):
     cluster, rendered = own_cluster, chart.render("webhook.enabled=true")
     apply(cluster, rendered)
@@ -249,7 +249,9 @@ async def test_the_charts_webhook_makes_shares_and_rotates_its_certificate_under
     await cluster.dry_run(objects.pod("plain", 1))
     await cluster.dry_run(objects.pod("exempt", templates=["t"], namespace="kube-system"))
     await cluster.dry_run(objects.pod("extended", requests={"example.com/gpu": "1"}))
-    assert await cluster.metric("webhook_admissions_total", replicas[1]) == calls_before + 1
+    await cluster.dry_run(objects.pod("launcher", schedulingGroup={"podGroupName": "g"}))  # 1.34 drops the field.
+    assert await cluster.metric("webhook_admissions_total", replicas[1]) == calls_before + 1 + (MINOR == 36)
+    assert await cluster.metric("webhook_scheduler_live", replicas[1]) == 0, "it may read that there is no Lease"
 
     old = certificates.renewed({}, {"127.0.0.1"}, datetime.now(UTC) - timedelta(days=300))
     secret = calls.path(rotation.SECRET, HOME, "dra-extender-webhook")
@@ -264,6 +266,34 @@ async def test_the_charts_webhook_makes_shares_and_rotates_its_certificate_under
     for replica in replicas:
         await called(replica)
 
+    await cluster.api.call("DELETE", secret)
+    hook = {"name": "pods.dra-extender.webhook", "clientConfig": {"caBundle": None}}
+    await cluster.api.patch(where, {"webhooks": [hook]}, calls.STRATEGIC)
+    for replica in replicas:
+        await cluster.reaches("webhook_certificate_kept", 0, replica)
+        await called(replica)
+    await cluster.create(chart.only(rendered, "Secret"))
+    for replica in replicas:
+        await cluster.reaches("webhook_certificate_kept", 1, replica)
+        await called(replica)
+
+
+@pytest.mark.parametrize(
+    ("settings", "leases"),
+    [
+        ([], [READY_LEASE]),
+        (["extender.observe=true", "webhook.route=all"], [READY_LEASE]),
+        (["extender.enabled=false"], [f"{HOME}/{HOME}"]),
+        (["admission.validate=true", "admission.validationActions={Warn}"], [READY_LEASE]),
+        (["admission.validate=true"], []),
+        (["webhook.divertWhenDown=false"], []),
+        (["webhook.route=none"], []),
+        (["mode=selfManaged"], []),
+    ],
+)
+def test_the_lease_that_the_chart_gives_the_webhook(settings, leases):
+    assert re.findall("--scheduler-lease=(.*)", chart.render_text("webhook.enabled=true", *settings)) == leases
+
 
 def test_the_chart_renders_the_same_twice_and_with_a_released_installs_values():
     assert not [obj for obj in chart.installed() if "webhook" in obj["metadata"]["name"]]
@@ -274,6 +304,7 @@ def test_the_chart_renders_the_same_twice_and_with_a_released_installs_values():
         for key in (
             "observe",
             "route",
+            "divertWhenDown",
             "replicas",
             "namespaceLabels",
             "exemptNamespaces",
@@ -311,5 +342,10 @@ def test_the_charts_other_webhook_settings():
         "webhook.namespaceLabels.dra=true",
         "scheduler.featureGates.DRANodeAllocatableResources=true",
     )
-    assert args[3:] == ["--route-all", "--pool-taint=dra-extender/pool", "--node-allocatable-gate"]
+    assert args[3:] == [
+        "--route-all",
+        "--pool-taint=dra-extender/pool",
+        "--node-allocatable-gate",
+        f"--scheduler-lease={READY_LEASE}",
+    ]
     assert ("matchConditions" in hook, hook["namespaceSelector"]["matchLabels"]) == (False, {"dra": "true"})

@@ -5,6 +5,7 @@ It imports nothing from the product. A `dra.cpu` device is one CPU, so usage is 
 
 import base64
 import json
+import math
 import re
 import time
 from collections import Counter, defaultdict
@@ -15,6 +16,10 @@ import aiohttp
 
 KINDS = ("pods", "minions", "resourceclaims", "resourceslices", "resourcequotas", "events")
 PLAN = "dra-extender/PreemptionPlanned"
+OURS, STOCK, GUARDED = "dra-extender", "default-scheduler", {"app": "guarded"}
+RACE_SECONDS = 3
+"""A pod that the default scheduler bound this recently may not have reached the extender."""
+PAUSE_SECONDS = 300
 NOTICE_SECONDS = 10
 """How long a fact may take to reach the extender, across a restart too."""
 LONGEST_GRACE = 3
@@ -38,6 +43,15 @@ def node_of(pod):
 
 def priority_of(pod):
     return pod["spec"]["priority"]
+
+
+def is_ours(pod):
+    """The others were made while the webhook was down. They are counted, and nothing is promised of them."""
+    return pod["spec"]["schedulerName"] == OURS
+
+
+def is_guarded(pod):
+    return GUARDED.items() <= pod["metadata"].get("labels", {}).items()
 
 
 def condition(pod, kind):
@@ -70,6 +84,9 @@ class Oracle:
         self._evicted_at, self._preemptors = {}, {}
         self._arrivals, self._upheavals = defaultdict(list), defaultdict(list)
         self._quota_pressure, self._quarantined = [], {}
+        self._bound_at, self._paused_at = {}, {}
+        self.restarts = []
+        """When the extender was killed, and so forgot which pods had lost their room."""
 
     @property
     def pods(self):
@@ -103,6 +120,9 @@ class Oracle:
         elif kind == "events" and new and new["reason"] == "Preempted":
             preemptor = re.search(r"[0-9a-f]{8}-[0-9a-f-]{27}", new["message"])[0]
             self._preemptors[new["involvedObject"]["uid"]] = preemptor
+        elif kind == "events" and new and new["reason"] == "PreemptionPaused":
+            self._paused_at.setdefault(new["involvedObject"]["uid"], now)
+            self.counts["pauses"] = len(self._paused_at)
         elif kind in ("minions", "resourceslices"):
             self._upheavals[(new or old)["spec"].get("nodeName") or key].append(now)
         elif kind == "resourceclaims" and key.startswith("dra-extender/"):
@@ -130,9 +150,13 @@ class Oracle:
         if wanted := node_of(pod) or pod["status"].get("nominatedNodeName"):
             before = old and (node_of(old) or old["status"].get("nominatedNodeName"))
             if before != wanted or node_of(pod) != node_of(old):
-                self._arrivals[wanted].append((now, priority_of(pod)))
+                self._arrivals[wanted].append((now, priority_of(pod) if is_ours(pod) else math.inf))
         if node_of(pod) and old and not node_of(old):
-            self._check_binding(pod, now)
+            self._bound_at[uid] = now
+            self.counts["binds" if is_ours(pod) else "foreign binds"] += 1
+            self.counts["mirrored"] += "resources" in pod["spec"]
+            if is_ours(pod):
+                self._check_binding(pod, now)
 
     def _running(self):
         return [pod for pod in self.pods if node_of(pod) and pod["status"]["phase"] != "Succeeded"]
@@ -142,15 +166,15 @@ class Oracle:
         claims = [self.objects["resourceclaims"].get(f"{pod['metadata']['namespace']}/{name}", {}) for name in names]
         return [device for claim in claims for device in devices_in(claim)]
 
-    def _quota_left(self, namespace):
+    def _quota_left(self, namespace, running=None):
         quotas = [q for q in self.objects["resourcequotas"].values() if q["metadata"]["namespace"] == namespace]
-        used = sum(size_of(pod) for pod in self._running() if pod["metadata"]["namespace"] == namespace)
+        used = sum(size_of(pod) for pod in running or self._running() if pod["metadata"]["namespace"] == namespace)
         return min((int(quota["spec"]["hard"]["cpu"]) - used for quota in quotas), default=10**6)
 
     def _check_binding(self, pod, now):
-        self.counts["binds"] += 1
         node, devices, name = node_of(pod), self.devices_of(pod), name_of(pod)
-        neighbours = [other for other in self._running() if node_of(other) == node and other is not pod]
+        seen = [p for p in self._running() if is_ours(p) or now - self._bound_at[p["metadata"]["uid"]] > RACE_SECONDS]
+        neighbours = [other for other in seen if node_of(other) == node and other is not pod]
         if (used := size_of(pod) + sum(map(size_of, neighbours))) > self.cpus:
             self.faults.append(f"overcommit: {name} took {node} to {used}")
         if len(devices) != claimed_by(pod):
@@ -159,7 +183,7 @@ class Oracle:
             self.faults.append(f"doubly held: {name} was given {twice}")
         if broken := [device for device in devices if now - self._quarantined.get(device, now) > 1]:
             self.faults.append(f"{name} was given {broken}, in quarantine")
-        if (left := self._quota_left(pod["metadata"]["namespace"])) < 0:
+        if (left := self._quota_left(pod["metadata"]["namespace"], seen)) < 0:
             self.faults.append(f"{name} passed its quota by {-left}")
         if left < self.cpus:
             self._quota_pressure.append(now)
@@ -168,8 +192,10 @@ class Oracle:
         """One preemptor's victims are on one node, unless that node or the quota was taken from it in between."""
         by_preemptor = defaultdict(list)
         for victim, at in sorted(self._evicted_at.items(), key=lambda item: item[1]):
-            if preemptor := self._known.get(self._preemptors.get(victim)):
+            if (preemptor := self._known.get(self._preemptors.get(victim))) and is_ours(preemptor):
                 pod = self._known[victim]
+                if self._is_paused(preemptor, at):
+                    self.faults.append(f"{name_of(pod)} was evicted for {name_of(preemptor)}, which had been paused")
                 by_preemptor[preemptor["metadata"]["uid"]].append(Eviction(name_of(pod), node_of(pod), at))
                 if priority_of(pod) >= priority_of(preemptor):
                     self.faults.append(f"{name_of(pod)} was evicted for {name_of(preemptor)}, which is no higher")
@@ -178,6 +204,10 @@ class Oracle:
             for first, second in pairwise(evictions):
                 if first.node != second.node and not self._lost_its_room(preemptor, first, second.at):
                     self.faults.append(f"vain eviction: {first} and then {second} for {name_of(preemptor)}")
+
+    def _is_paused(self, pod, at):
+        began = self._paused_at.get(pod["metadata"]["uid"], math.inf)
+        return began < at < began + PAUSE_SECONDS and not any(began < restart < at for restart in self.restarts)
 
     def _lost_its_room(self, preemptor, eviction, until):
         def between(times):
@@ -196,18 +226,19 @@ class Oracle:
             )
             for listed in self.objects["resourceslices"].values()
         }
-        for pod in self.pods:
+        for pod in filter(is_ours, self.pods):
             if condition(pod, PLAN) or (not node_of(pod) and pod["status"].get("nominatedNodeName")):
                 self.faults.append(f"{name_of(pod)} is left with a plan or a nomination")
             if node_of(pod) or size_of(pod) > self._quota_left(pod["metadata"]["namespace"]):
                 continue
             self.counts["waiting at rest"] += 1
+            paused = self._is_paused(pod, time.monotonic())
             for node in self.objects["minions"]:
                 staying = [
                     other
                     for other in self._running()
                     if node_of(other) == node
-                    and (priority_of(other) >= priority_of(pod) or other["metadata"].get("labels"))
+                    and (priority_of(other) >= priority_of(pod) or is_guarded(other) or paused)
                 ]
                 if size_of(pod) + sum(map(size_of, staying)) <= self.cpus and claimed_by(pod) <= free.get(node, 0):
                     there = [(p["metadata"], size_of(p)) for p in self._running() if node_of(p) == node]

@@ -1,4 +1,4 @@
-"""Everything at once, on a dozen nodes that are kept full. SOAK_SECONDS and SOAK_SEED choose the run."""
+"""The usual install, on a dozen nodes that are kept full. SOAK_SECONDS and SOAK_SEED choose the run."""
 
 import asyncio
 import os
@@ -21,13 +21,15 @@ READABLE_HISTORY = ["--storage-media-type=application/json", "--etcd-compaction-
 
 @pytest.mark.timeout(SECONDS + workload.OVERTIME_SECONDS + 600)
 @pytest.mark.long
-async def test_the_guarantees_hold_and_the_cluster_comes_to_rest(tmp_path):
+async def test_the_guarantees_hold_and_the_cluster_comes_to_rest(tmp_path, monkeypatch):
+    monkeypatch.setenv("ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL", "500ms")  # As a newer etcd would answer.
     chance, oracle = random.Random(SEED), Oracle(workload.CPUS)
     with new_sandbox("health", READABLE_HISTORY) as sandbox:
         async with connected(sandbox, new=True, wipe=False) as cluster, asyncio.TaskGroup() as tasks:
             load = workload.Workload(cluster, oracle, chance)
             await load.prepare()
-            await cluster.start("--log-level=debug", policy=workload.policy(chance))
+            await cluster.start_usual("--log-level=debug", policy=workload.policy(chance), namespace="")
+            await load.deploy()
             endless = [tasks.create_task(oracle.follow(sandbox.etcd_url)), tasks.create_task(load.kubelets())]
             end = time.monotonic() + SECONDS
             await asyncio.gather(load.users(end), load.bad_luck(end))

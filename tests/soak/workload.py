@@ -9,20 +9,24 @@ from itertools import count
 
 from extender.kube.errors import ApiError
 from extender.sandbox import objects
-from tests.soak.oracle import LONGEST_GRACE, name_of, node_of
+from tests.soak.oracle import GUARDED, LONGEST_GRACE, STOCK, name_of, node_of
 from tests.support.cluster import CPU, budget, quota
 
 NODES, CPUS, DEVICES = [f"n{n}" for n in range(12)], 8, 12
 LIFETIMES = {"low": (30, 90), "mid": (10, 30), "high": (4, 12)}
 MOST_WAITING = {"low": 6, "mid": 3, "high": 2}
-GUARDED = {"app": "guarded"}
 OVERTIME_SECONDS = 180
 
 
 def policy(chance):
     strategy = chance.choice(["LeastAllocated", "MostAllocated"])
     health = {"quarantineFor": f"{chance.randint(5, 10)}s"}
-    return {"quota": {"enforce": True}, "scoring": {"strategy": strategy}, "health": health}
+    preemption = {"victimSchedulers": [STOCK]}
+    return {"quota": {"enforce": True}, "scoring": {"strategy": strategy}, "health": health, "preemption": preemption}
+
+
+def is_bare(pod):
+    return "ownerReferences" not in pod["metadata"]
 
 
 class Workload:
@@ -35,9 +39,15 @@ class Workload:
         await self.cluster.cpu_nodes(*NODES, cpus=CPUS, devices=DEVICES)
         await self.cluster.create_all([budget("b", GUARDED, minAvailable=3), quota("q", {"cpu": "16"})])
 
+    async def deploy(self):
+        """These replace an evicted pod at once."""
+        await self.cluster.deploy("plain", 8, 2, priorityClassName="low")
+        await self.cluster.deploy("claiming", 8, claimed=2, priorityClassName="low")
+        await self.cluster.deploy("guarded", 4, claimed=3, priorityClassName="low", labels=GUARDED)
+
     def missing(self):
         """What has yet to happen for the run to have tested anything."""
-        return [what for what in ("binds", "evictions", "quarantines") if not self.oracle.counts[what]]
+        return [what for what in ("binds", "mirrored", "evictions", "quarantines") if not self.oracle.counts[what]]
 
     def goes_on(self, until):
         """On a slow machine, one restart can take most of a short run."""
@@ -60,7 +70,7 @@ class Workload:
         """Keeps pods of each priority waiting, and ends each running pod when its time is up."""
         while self.goes_on(until):
             now, pods = time.monotonic(), self.oracle.pods
-            waiting = Counter(pod["spec"]["priorityClassName"] for pod in pods if not node_of(pod))
+            waiting = Counter(pod["spec"]["priorityClassName"] for pod in pods if not node_of(pod) and is_bare(pod))
             priority = self.chance.choices(list(LIFETIMES), [6, 2, 1])[0]
             with suppress(ApiError):
                 if waiting[priority] < MOST_WAITING[priority]:
@@ -76,10 +86,12 @@ class Workload:
         size, name = self.chance.randint(1, 6), f"{priority}-{next(self._serial)}"
         shapes = [{"claimed": size}, {"claimed": size}, {"cpu": size}, {"cpu": 1, "claimed": size, "namespace": "team"}]
         labels = GUARDED if priority == "low" and self.chance.random() < 0.3 else {}
-        await self.cluster.add(name, priorityClassName=priority, labels=labels, **self.chance.choice(shapes))
+        await self.cluster.add(
+            name, priorityClassName=priority, labels=labels, scheduler=STOCK, **self.chance.choice(shapes)
+        )
 
     async def _end(self, pod):
-        if pod["status"]["phase"] == "Running" and self.chance.random() < 0.5:
+        if is_bare(pod) and pod["status"]["phase"] == "Running" and self.chance.random() < 0.5:
             await self.cluster.set_status(pod, {"phase": "Succeeded"})
         else:
             await self.cluster.delete(pod)
@@ -87,7 +99,7 @@ class Workload:
     async def bad_luck(self, until):
         """Goes through every kind of mishap in a random order, again and again."""
         kinds = [self.fail_device, self.fail_device, self.lose_node, self.lose_slice, self.reload, self.kill_extender]
-        kinds += [self.kill_extender, self.restart_apiserver]
+        kinds += [self.kill_extender, self.restart_apiserver, self.kill_webhook]
         await asyncio.sleep(8)
         while time.monotonic() < until or not self.mishaps:
             for mishap in self.chance.sample(kinds, len(kinds)):
@@ -132,7 +144,15 @@ class Workload:
         self.cluster.policy_file.write_text(json.dumps({"version": 1, **policy(self.chance)}))
 
     async def kill_extender(self):
+        self.oracle.restarts.append(time.monotonic())
         await self.cluster.restart_extender()
+
+    async def kill_webhook(self):
+        """The pods that are made meanwhile go to the default scheduler, with their claims hidden."""
+        self.cluster.webhook.process.kill()
+        await asyncio.sleep(2)
+        self.cluster.webhook.process.start()
+        await self.cluster.ready(self.cluster.webhook)
 
     async def restart_apiserver(self):
         self.cluster.sandbox.apiserver.kill()

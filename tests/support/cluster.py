@@ -1,16 +1,19 @@
 """What a test does to a cluster, and what it then checks, whether the cluster is a sandbox or kind."""
 
 import asyncio
+import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
+from itertools import cycle
 
 from kubernetes.utils import parse_quantity
 
 from extender.kube import api as calls
 from extender.kube.errors import ApiError
+from extender.kube.lease import LEASE
 from extender.sandbox import objects
 from extender.sandbox.client import Client, failure, path_of, results, until
-from policy.model import kinds, quarantines
+from policy.model import kinds, quarantines, workloads
 
 CPU, GPU = "dra.cpu", "gpu.nvidia.com"
 NAMESPACES = ("default", "team")
@@ -54,6 +57,51 @@ class ClusterClient(Client):
     async def place(self, name, cpu=0, claimed=0, namespace="default", **more):
         await self.add(name, cpu, claimed, namespace, **more)
         return await self.bound(name, namespace)
+
+    async def deploy(self, name, replicas, cpu=0, claimed=0, namespace="default", **more):
+        """A Deployment as a user writes it, which names no scheduler. It needs the controllers of `workloads`."""
+        if claimed:
+            await self.ensure(objects.template(f"cpus-{claimed}", objects.request(CPU, claimed), namespace=namespace))
+            more["templates"] = [f"cpus-{claimed}"]
+        labels = {"app": name} | more.pop("labels", {})
+        pod = {"metadata": {"labels": labels}, "spec": objects.pod(name, cpu, **{"scheduler": None} | more)["spec"]}
+        spec = {"replicas": replicas, "selector": {"matchLabels": labels}, "template": pod}
+        metadata = {"name": name, "namespace": namespace}
+        return await self.create({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec})
+
+    async def running(self, count, **query):
+        """Waits until so many pods are bound, and runs them."""
+
+        async def enough():
+            pods = [p for p in await self.all(kinds.POD, "default", **query) if p["spec"].get("nodeName")]
+            return len(pods) == count and pods
+
+        return await asyncio.gather(*map(self.run, await until(enough, f"{count} pods to be bound", 120)))
+
+    @asynccontextmanager
+    async def kubelets(self, graces=(0.5,)):
+        """Runs bound pods, and ends terminating ones after each of these times in turn. Yields those that ended."""
+        ended, stops, grace = [], {}, cycle(graces)
+
+        async def work():
+            while True:
+                for pod in await self.all(kinds.POD, "default"):
+                    uid = pod["metadata"]["uid"]
+                    with suppress(ApiError):
+                        if "deletionTimestamp" in pod["metadata"]:
+                            if uid not in stops:
+                                stops[uid] = time.monotonic() + next(grace)
+                            if stops[uid] <= time.monotonic():
+                                ended.append(pod)
+                                await self.delete(pod)
+                        elif pod["spec"].get("nodeName") and pod["status"]["phase"] == "Pending":
+                            await self.run(pod)
+                await asyncio.sleep(0.3)
+
+        async with asyncio.TaskGroup() as tasks:
+            task = tasks.create_task(work())
+            yield ended
+            task.cancel()
 
     async def burst(self, pairs, size=4, prefix=""):
         for n in range(pairs):
@@ -147,6 +195,9 @@ class ClusterClient(Client):
 
     async def wipe(self):
         now = {"gracePeriodSeconds": 0}
+        for kind in (workloads.DEPLOYMENT, *map(workloads.kind_named, ("rs", "job"))):
+            await self.api.call("DELETE", calls.path(kind, "default"), {"propagationPolicy": "Background"})
+        await self.api.call("DELETE", calls.path(LEASE, "dra-extender"))
         for namespace in NAMESPACES:
             for kind in (kinds.POD, kinds.TEMPLATE, kinds.QUOTA, kinds.BUDGET):
                 await self.api.call("DELETE", calls.path(kind, namespace), now, seconds=120)
@@ -160,6 +211,8 @@ class ClusterClient(Client):
 
     async def _no_claims_remain(self):
         claims = await self.all(kinds.CLAIM)
+        # A controller may have replaced a pod just as it was deleted itself.
+        await self.api.call("DELETE", calls.path(kinds.POD, "default"), {"gracePeriodSeconds": 0}, seconds=120)
         for claim in claims:
             with suppress(ApiError):
                 await self.api.patch(path_of(claim), {"metadata": {"finalizers": None}})

@@ -22,6 +22,8 @@ from tests.support.proxy import Proxy
 VERSION = os.environ.get("SANDBOX_KUBERNETES", binaries.DEFAULT_VERSION)
 MINOR = int(VERSION.split(".")[1])
 HOME = "dra-extender"
+STOCK = "default-scheduler"
+READY_LEASE = f"{HOME}/{HOME}-ready"
 LEAST_PRIVILEGED = "extender-only"
 """A service account with the extender's roles, and none of the scheduler's."""
 
@@ -57,6 +59,7 @@ def new_sandbox(profile, flags=()):
         "health": (["ResourceHealthStatus"], ""),
         "beta": (_BETA, f"resource.k8s.io/{TAINT_RULES}=true" if MINOR < 37 else ""),
         "workloads": ([], ""),
+        "attaching": (["DRADeviceBindingConditions", "DRAResourceClaimDeviceStatus"], ""),
         "gangs": (
             ["GenericWorkload", "GangScheduling", "DRAWorkloadResourceClaims"],
             "scheduling.k8s.io/v1alpha2=true",
@@ -65,7 +68,7 @@ def new_sandbox(profile, flags=()):
         "mutating": (["MutatingAdmissionPolicy"], "admissionregistration.k8s.io/v1beta1=true"),
     }[profile]
     flags = [*flags, f"--runtime-config={apis}"] if apis else flags
-    controllers = ("deployment", "replicaset") if profile == "workloads" else ()
+    controllers = ("deployment", "replicaset", "job") if profile in ("workloads", "health", "attaching") else ()
     return FrugalSandbox(VERSION, ",".join(f"{gate}=true" for gate in {*gates, *ADDED_GATES}), flags, controllers)
 
 
@@ -82,7 +85,8 @@ class SandboxCluster(ClusterClient):
         for obj in (*shared_objects(), *chart.installed()):
             if obj["kind"].endswith("RoleBinding") and obj["metadata"]["name"] == HOME:
                 obj["subjects"].append(account)
-            await self.create(obj)
+            if obj["kind"] != "Deployment":  # Its pods would be placed among the test's.
+                await self.create(obj)
         await self.create({"apiVersion": "v1", "kind": account.pop("kind"), "metadata": account})
 
     async def close(self):
@@ -121,8 +125,8 @@ class SandboxCluster(ClusterClient):
             await self.ready()
         return self.extender
 
-    async def start_webhook(self, *flags, policy=None, proxy=None):
-        """For the namespace `default`. Returns once the API server calls it."""
+    async def start_webhook(self, *flags, policy=None, proxy=None, namespace="default"):
+        """For one namespace, or all if that is empty. Returns once the API server calls it."""
         if policy is not None:
             flags = (*flags, "--policy", self.sandbox.write("policy.yaml", json.dumps({"version": 1, **policy})))
         webhook = self.sandbox.start_webhook(
@@ -132,7 +136,10 @@ class SandboxCluster(ClusterClient):
         self.processes.append(webhook.process)
         await self.ready(webhook)
         ca = self.sandbox.ca.read_bytes()
-        self.webhooks.append(await self.create(objects.webhook_configuration("zz", webhook.url, ca, "default")))
+        registration = objects.webhook_configuration("zz", webhook.url, ca, namespace)
+        if not namespace:
+            del registration["webhooks"][0]["namespaceSelector"]
+        self.webhooks.append(await self.create(registration))
 
         async def called():
             await self.dry_run(objects.pod("probe", 1))
@@ -159,6 +166,24 @@ class SandboxCluster(ClusterClient):
     async def start(self, *flags, **options):
         await self.start_extender(*flags, **options)
         return self.start_scheduler()
+
+    async def start_usual(self, *flags, route_all=True, policy=None, namespace="default"):
+        """The install that the docs lead with: both schedulers, and a webhook that routes while ours lives."""
+        await self.start_extender(
+            *flags, f"--follow-lease={HOME}/{HOME}", f"--ready-lease={READY_LEASE}", policy=policy
+        )
+        self.scheduler = self.start_scheduler(config=self.elected_config(self.extender))
+        self.start_scheduler(STOCK, extenders=[])
+        await self.reaches("leader", 1)
+        routing = ["--scheduler-name", HOME, "--scheduler-lease", READY_LEASE, *(["--route-all"] if route_all else [])]
+        shared = ["--policy", self.policy_file] if policy else []
+        self.webhook = await self.start_webhook(*routing, *shared, namespace=namespace)
+        await self.reaches("webhook_scheduler_live", 1, self.webhook)
+
+    def elected_config(self, extender):
+        config = configuration.scheduler(HOME, [configuration.extender(extender.url)])
+        config["leaderElection"] |= {"leaseDuration": "60s", "renewDeadline": "55s"}  # It exits if it misses that.
+        return config
 
     async def start_without_gate(self, **options):
         """For what we do when only we know that a node is full. A scheduler that counts statuses preempts by itself."""

@@ -5,37 +5,32 @@ It shows what we decide, not how Kubernetes reacts: the test plays the scheduler
 
 import copy
 import json
+import math
 from itertools import count
+from types import SimpleNamespace
 
 from extender.cache.cluster import Cluster
 from extender.controllers.pending import PendingPodController
 from extender.kube.errors import ApiError
+from extender.kube.lease import Lease, LeaseFollower
+from extender.kube.readiness import Readiness
 from extender.queue.pending import PendingPods
 from extender.sandbox import objects
-from extender.telemetry.events import Events
+from extender.sandbox.client import results
 from extender.telemetry.metrics import Metrics
 from extender.verbs import filter as filter_verb
 from extender.verbs import preempt, wire
-from extender.verbs.context import Context
+from extender.verbs.bind import Binder
+from extender.verbs.context import Context, Unavailable
 from policy.config import settings
-from policy.model import kinds
+from policy.model import claim_statuses, kinds
 from policy.model.pending import PLAN_CONDITION
 from tests.support.builders import DRIVER, allocated, cpu_device, running, with_devices
 
 STEP_SECONDS = 0.25
-
-
-class AlwaysReady:
-    def problem(self):
-        return ""
-
-    unreadiness = problem
-
-    def relisting(self):
-        return []
-
-    async def wait_until_ready(self):
-        pass
+SELF = "us"
+_CURRENT = SimpleNamespace(contact=math.inf, relisting=False, kind=kinds.POD)
+"""Stands for an informer that is never behind."""
 
 
 class Simulation:
@@ -46,6 +41,11 @@ class Simulation:
         self.writes, self.errors = [], []
         self.faults = []
         """For each coming call: None, or an error and whether the call takes effect all the same."""
+        self.during = {}
+        """By the end of a path, what happens once while the next call to it is under way."""
+        self.jumps = []
+        """For each coming reading of the clock, the seconds by which it jumps."""
+        self.events = []
         self.watch_paused = False
         self._unsent = []
         self._versions = count(1)
@@ -53,23 +53,45 @@ class Simulation:
 
     def restart(self):
         self.cache, self._unsent = Cluster(self.policy), []
-        self.pending = PendingPods(self.cache, lambda: self.now)
+        self.pending = PendingPods(self.cache, self.clock)
+        self.pending.stand_by()
         for raw in self.objects.values():
             self._deliver(raw, deleted=False)
-        readiness, metrics, events = AlwaysReady(), Metrics(), Events(None)
-        self.context = Context(self, self.pending, readiness, metrics, events, None)
-        self.loop = PendingPodController(self, self.pending, readiness, events, metrics).loop()
+        self.readiness = readiness = Readiness([_CURRENT], LeaseFollower("lease", SELF, self.clock))
+        self.context = Context(self, self.pending, readiness, metrics := Metrics(), self, self._withhold)
+        self.binder = Binder(self.context)
+        self.loop = PendingPodController(self, self.pending, readiness, self, metrics).loop()
         self.loop._retry = lambda key, error: self.errors.append(error)
-        self.pending.resume()
+        self.hand_lease_to(SELF)
+
+    def hand_lease_to(self, holder):
+        """A new leader catches up before it takes over."""
+        self.readiness.lease_follower.put("lease", Lease(f"{holder}_1", 0, 0, ""))
+        if holder != SELF:
+            self.pending.stand_by()
+        elif not self.readiness.leading:
+            self.resume_watch()
+            self.pending.resume()
+            self.readiness.caught_up = self.readiness.term
+
+    def clock(self):
+        self.now += self.jumps.pop(0) if self.jumps else 0
+        return self.now
+
+    def emit(self, subject, reason, message, warning=True):
+        self.events.append((subject["name"], reason, message))
+
+    async def _withhold(self, freed, held):
+        pass
 
     async def run(self, seconds=0.0):
         end = self.now + seconds
         while True:
-            for _ in range(4):
+            for _ in range(4 if self.readiness.leading else 0):
                 await self.loop.run_round()
             if self.now >= end:
                 return
-            due = min(map(self.pending.due_at, self.pending.queued), default=end)
+            due = min(map(self.pending.due_at, self.cache.unbound | self.pending.queued.keys()), default=end)
             self.now = max(self.now + STEP_SECONDS, min(due, end))
 
     def held_nodes(self, name):
@@ -89,19 +111,37 @@ class Simulation:
         if kind == "Pod":
             self.delete(name, "ResourceClaim")
 
-    def add_node(self, name, cpus=4):
-        self.put(*with_devices(*(cpu_device(f"d{n}", 1) for n in range(cpus)), cpu=cpus, node=name))
+    def add_node(self, name, cpus=4, devices=None):
+        listed = (cpu_device(f"d{n}", 1) for n in range(devices or cpus))
+        self.put(*with_devices(*listed, cpu=cpus, node=name))
 
     def add_running(self, name, node, cpus, priority=0, **more):
         """Its CPUs are claimed, so the scheduler does not see them."""
-        claims = [raw for (kind, _), raw in self.objects.items() if kind == "ResourceClaim"]
-        taken = {(r["pool"], r["device"]) for c in claims for r in c["status"]["allocation"]["devices"]["results"]}
-        devices = [f"d{n}" for n in range(64) if (node, f"d{n}") not in taken][:cpus]
-        self.put(allocated(name, *devices, node=node, driver=DRIVER))
+        self.put(allocated(name, *self.free_devices(node, 64)[:cpus], node=node, driver=DRIVER))
         self.put(running(name, node=node, claims=[name], priority=priority, **more))
 
-    def add_pending(self, name, cpus, priority=0, **more):
+    def add_pending(self, name, cpus, priority=0, claimed=0, selectors=(), **more):
+        """It requests `cpus` CPUs, and claims `claimed` more."""
+        if claimed:
+            self.put(objects.claim(name, objects.request(DRIVER, claimed, selectors=objects.selectors(*selectors))))
+            more["claims"] = [name]
         self.put(objects.pod(name, cpus, priority=priority, **more) | {"status": {"conditions": []}})
+
+    def free_devices(self, node, listed=None):
+        claims = [raw for (kind, _), raw in self.objects.items() if kind == "ResourceClaim"]
+        taken = {(result["pool"], result["device"]) for claim in claims for result in results(claim)}
+        listed = listed or len(self.objects["ResourceSlice", f"{node}-{DRIVER}"]["spec"]["devices"])
+        return [f"d{n}" for n in range(listed) if (node, f"d{n}") not in taken]
+
+    def cost(self, name):
+        """In CPUs, worked out without the product's accounting."""
+        claim = self.objects.get(("ResourceClaim", name))
+        claimed = claim["spec"]["devices"]["requests"][0]["exactly"]["count"] if claim else 0
+        return claimed + int(self.pod(name)["spec"]["containers"][0]["resources"]["requests"].get("cpu", 0))
+
+    def used(self, node):
+        pods = [raw for (kind, _), raw in self.objects.items() if kind == "Pod"]
+        return sum(self.cost(pod["metadata"]["name"]) for pod in pods if pod["spec"].get("nodeName") == node)
 
     def pod(self, name):
         return self.objects["Pod", name]
@@ -148,6 +188,34 @@ class Simulation:
         self.set_status(name, {"conditions": [failure], "nominatedNodeName": nominated if leaving else None})
         return []
 
+    def reserve(self, name, node):
+        """As PreBind does. False if the node has too few free devices."""
+        if not (claim := self.objects.get(("ResourceClaim", name))):
+            return True
+        claim.pop("status", None)
+        wanted = claim["spec"]["devices"]["requests"][0]["exactly"]["count"]
+        if len(devices := self.free_devices(node)[:wanted]) == wanted:
+            consumer = {"resource": "pods", "name": name, "uid": name}
+            claim["status"] = allocated(name, *devices, node=node)["status"] | {"reservedFor": [consumer]}
+        self.put(claim)
+        return "status" in claim
+
+    async def bind(self, name, node):
+        """Returns the error, after which the attempt ends as the scheduler would end it."""
+        try:
+            error = (await self.binder.bind(wire.Binding("default", name, name, node)))["Error"]
+        except (Unavailable, ApiError) as raised:
+            error = str(raised)
+        if error and ("Pod", name) in self.objects and not self.pod(name)["spec"].get("nodeName"):
+            self.fail_attempt(name, error)
+        return error
+
+    def fail_attempt(self, name, message):
+        if claim := self.objects.get(("ResourceClaim", name)):
+            self.put({key: value for key, value in claim.items() if key != "status"})
+        failure = {"type": "PodScheduled", "status": "False", "message": message}
+        self.set_status(name, {"conditions": [failure], "nominatedNodeName": None})
+
     async def preempt(self, name, **victims):
         proposed = {node: {"Pods": [{"UID": uid} for uid in uids]} for node, uids in victims.items()}
         body = json.dumps({"Pod": self.pod(name), "NodeNameToMetaVictims": proposed}).encode()
@@ -171,19 +239,41 @@ class Simulation:
     # What the code under test calls as its `Api`.
 
     async def fetch(self, method, where, *_):
-        budgets = [raw for (kind, _), raw in self.objects.items() if kind == "PodDisruptionBudget"]
-        return self._call(lambda: json.dumps({"items": budgets}).encode())
+        def apply():
+            budgets = [raw for (kind, _), raw in self.objects.items() if kind == "PodDisruptionBudget"]
+            return json.dumps({"items": budgets}).encode()
+
+        return self._call(where, apply)
+
+    async def find(self, where):
+        key = ("ResourceClaim" if "/resourceclaims/" in where else "Pod", where.rpartition("/")[2])
+        return self._call(where, lambda: copy.deepcopy(self.objects.get(key)))
+
+    async def call(self, method, where, binding, *_, **__):
+        def apply():
+            name = self._pod_at(where)
+            if self.pod(name)["spec"].get("nodeName"):
+                raise ApiError(409, "already bound")
+            self.writes.append((name, "binding"))
+            self.pod(name)["spec"]["nodeName"] = binding["target"]["name"]
+            self.put(self.pod(name))
+
+        return self._call(where, apply)
 
     async def patch(self, where, body, content_type=None):
+        def free_claim():
+            if claim := self.objects.get(("ResourceClaim", where.split("/")[-2])):
+                self.put({key: value for key, value in claim.items() if key != "status"})
+
         def apply():
             name, version = self._pod_at(where), body["metadata"].get("resourceVersion")
             if version not in (None, self.pod(name)["metadata"]["resourceVersion"]):
                 raise ApiError(409, "conflict")
             self.writes.append((name, body["status"]))
-            self.set_status(name, body["status"])
+            self.set_status(name, body["status"] | {claim_statuses.FIELD: None})  # As with the gate off.
             return copy.deepcopy(self.pod(name))
 
-        return self._call(apply)
+        return self._call(where, free_claim if "/resourceclaims/" in where else apply)
 
     async def post(self, where, body):
         def apply():
@@ -192,14 +282,15 @@ class Simulation:
                 self.writes.append((name, "eviction"))
                 self.terminate(name)
 
-        return self._call(apply)
+        return self._call(where, apply)
 
     def _pod_at(self, where):
         if ("Pod", name := where.split("/")[-2]) not in self.objects:
             raise ApiError(404, "not found")
         return name
 
-    def _call(self, apply):
+    def _call(self, where, apply):
+        self.during.pop(where.rpartition("/")[2], lambda: None)()
         if not (fault := self.faults.pop(0) if self.faults else None):
             return apply()
         error, takes_effect = fault

@@ -38,3 +38,12 @@ def test_a_new_one_is_trusted_before_it_is_served_and_the_old_until_it_expires()
 def test_an_unusable_one_is_replaced(change, hosts, days):
     secret = renewed({}, HOSTS, START) | change
     assert sorted(renewed(secret, hosts, START + timedelta(days=days))) == ["tls.crt", "tls.key"]
+
+
+@pytest.mark.parametrize("part", ["tls.crt", "tls.key"])
+def test_a_second_block_that_is_cut_off_is_left_out(part):
+    good = renewed({}, HOSTS, START)
+    secret = good | {part: good[part] + good[part][:100]}
+    secret = renewed(secret, HOSTS, START) or secret
+    served = to_serve(secret, HOSTS, START, trusted=b"")
+    assert [pem.count(b"BEGIN") for pem in (*served, ca_bundle(secret, HOSTS, START))] == [1, 1, 1]

@@ -15,10 +15,10 @@ CALLING = "profiles: [{schedulerName: ours}]\nextenders: [{}]"
 WEBHOOK = {"webhooks": [{"clientConfig": {"caBundle": "eA=="}}]}
 
 
-def finding(check, config=CALLING, pod=None, **facts):
+def finding(check, config=CALLING, pod=None, pods=(), **facts):
     cluster = Cluster(settings.parse_policy())
-    if pod:
-        cluster.pods.put("default/p", kinds.POD.parse(pod))
+    for parsed in map(kinds.POD.parse, [pod] if pod else pods):
+        cluster.pods.put(parsed.uid, parsed)
     installed = Installation("home", {"scheduler.yaml": config} if config else {})
     (found,) = doctor.run(Facts(installed, 1000, **facts), cluster, (check,))
     return found["status"], found["message"] + found["fix"]
@@ -60,3 +60,17 @@ def test_a_webhook_that_does_not_answer(error, status):
 def test_karpenter_must_not_ignore_claims(value, status):
     container = {"image": "karpenter/controller:1", "env": [{"name": "IGNORE_DRA_REQUESTS", "value": value}]}
     assert finding("autoscalers", autoscalers=[container])[0] == status
+
+
+@pytest.mark.parametrize(
+    ("args", "namespace", "status"),
+    [
+        (["--scheduler-name=ours"], "team", "warn"),
+        (["--scheduler-name=ours"], "kube-system", "ok"),
+        (["--scheduler-name=ours", "--route-all"], "team", "ok"),
+        ([], "team", "ok"),
+    ],
+)
+def test_routing_only_claims_is_a_risk_where_pods_have_several_priorities(args, namespace, status):
+    pods = [objects.pod("a"), objects.pod("b", priority=5, namespace=namespace)]
+    assert finding("routing", pods=pods, webhook_pod={"spec": {"containers": [{"args": args}]}})[0] == status

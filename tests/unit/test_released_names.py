@@ -8,17 +8,18 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
+from extender.kube.discovery import Discovery
 from policy.compat import table
 from tests.support.builders import DATA
 from tests.support.chart import ROOT
 from tests.support.public_api import instance_attributes
 from tests.support.simulation import Simulation
 
-RELEASED = json.loads((DATA / "released-api.json").read_text())
-RELEASES = ["caf45bc"]
+RELEASES = ["caf45bc", "adb2bf6"]
 
 
 def has_field(owner, name):
@@ -34,13 +35,20 @@ def check_arguments(function, released):
         inner = function.__new__ if issubclass(function, tuple) else function.__init__
     renamed = getattr(inner, "former_keywords", {})
     signature = inspect.signature(inner)
-    parameters = [name for name in signature.parameters if name not in ("self", "cls", "_cls")]
+    parameters = [name for name in signature.parameters if name not in ("self", "cls") and not name.startswith("_")]
+    released = [name for name in released if not name.startswith("_")]
     today = [renamed.get(name.lstrip("*"), name.lstrip("*")) for name in released]
     positional = sum(not name.startswith("*") for name in released)
     assert parameters[:positional] == today[:positional]
     assert set(today) <= set(parameters)
     added = [signature.parameters[name] for name in parameters if name not in today]
     assert all(p.default is not p.empty or p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in added)
+
+
+@cache
+def instances():
+    sim = Simulation()
+    return sim.pending, sim.context, Discovery(sim)
 
 
 def check(qualified, arguments):
@@ -50,8 +58,10 @@ def check(qualified, arguments):
     found = getattr(found, top) if top else found
     if member:
         target = table.MEMBERS.get(f"{found.__module__}:{found.__name__}", {}).get(member, member)
-        if ":" in target or "." in target:  # These need an instance: see the tests below.
-            assert hasattr(found, member)
+        if ":" in target or "." in target:  # It is computed from an instance.
+            value = getattr(next(made for made in instances() if isinstance(made, found)), member)
+            if arguments is not None:
+                check_arguments(value, arguments)
             return
         assert hasattr(found, target) or has_field(found, target)
         assert target == member or hasattr(found, member)
@@ -60,9 +70,10 @@ def check(qualified, arguments):
         check_arguments(found, arguments)
 
 
-def test_every_released_name_imports_and_takes_its_arguments():
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_released_name_imports_and_takes_its_arguments(release):
     broken = {}
-    for qualified, arguments in RELEASED.items():
+    for qualified, arguments in json.loads((DATA / "released" / f"{release}.json").read_text()).items():
         try:
             check(qualified, arguments)
         except (AssertionError, AttributeError, ImportError) as error:
@@ -118,18 +129,20 @@ CORRECTED = {
     "test_accounting.py::test_a_real_drivers_pod_costs_what_its_sample_says[nvidia-gpu-trainer": "made anew, the pod "
     "would not get its tainted GPU",
 }
-"""Released tests that expect a wrong result, and why it is wrong."""
+"""Tests of the first release that expect a wrong result, and why it is wrong."""
 
 
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.long
 def test_the_releases_own_unit_tests_pass(release, tmp_path):
-    archive = subprocess.run(["git", "archive", release, "tests", "pyproject.toml"], cwd=ROOT, capture_output=True)
+    parts = ["tests", "docs", "manifests", "pyproject.toml"]
+    archive = subprocess.run(["git", "archive", release, *parts], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"the commit {release} is not in this checkout")
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=tmp_path, check=True)
     patches_a_private_name = "--ignore=tests/unit/test_convoy.py"
     argv = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/unit", patches_a_private_name]
-    argv += [f"--deselect=tests/unit/{test}" for test in CORRECTED]
+    argv += [f"--deselect=tests/unit/{test}" for test in CORRECTED if release == "caf45bc"]
+    argv += ["-k", "not releases_own_unit_tests"]
     result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]

@@ -41,6 +41,32 @@ def test_whom_priority_5_evicts_from_a_node_of_8(offline, cpus, cluster, victims
     assert (plan and sorted(name.removeprefix("default/") for name in plan["victims"])) == victims
 
 
+STOCK = {"scheduler": "default-scheduler"}
+DAEMON = {"metadata": {"ownerReferences": [{"kind": "DaemonSet"}]}}
+
+
+@pytest.mark.parametrize(
+    ("cluster", "victims"),
+    [
+        ([running("theirs", 4, priority=1, **STOCK), *pods(a2=4)], ["default/theirs"]),
+        ([*pods(a1=4), running("theirs", 4, priority=1, **STOCK)], ["default/a1"]),
+        ([running("theirs", 4, priority=1, **STOCK), *pods(a1=4)], ["default/a1"]),
+        ([running("theirs", 8, **STOCK, **DAEMON)], None),
+        ([running("theirs", 8, scheduler="unnamed")], None),
+    ],
+    ids=["priority-ranks", "ours-on-a-tie", "in-either-order", "never-a-daemonsets", "only-those-named"],
+)
+def test_victims_of_another_scheduler(offline, cluster, victims):
+    policy = {"preemption": {"victimSchedulers": ["default-scheduler"]}}
+    verdict = offline.explain(objects.node("n1", 8), *cluster, objects.pod("subject", 4, priority=5), policy=policy)
+    assert (verdict["preemption"] and verdict["preemption"]["victims"]) == victims
+
+
+def test_explain_names_the_scheduler_whose_pods_are_in_the_way(offline):
+    verdict = offline.explain(objects.node("n1", 8), running("a", 8, **STOCK), objects.pod("subject", 4, priority=5))
+    assert "default-scheduler, which preemption.victimSchedulers does not name" in verdict["noPreemption"]
+
+
 def test_a_priority_class_in_the_files_applies(offline):
     named = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "c"}, "value": 5}
     cluster = [objects.node("n1", 8), *pods(a1=8), objects.pod("subject", 1, priorityClassName="c")]
