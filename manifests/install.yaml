@@ -252,6 +252,7 @@ spec:
           args:
             - serve
             - --policy=/etc/dra-extender/policy.yaml
+            - --scheduler-name=dra-extender
             - --follow-lease=dra-extender/dra-extender
             - --ready-lease=dra-extender/dra-extender-ready
             - --log-level=info

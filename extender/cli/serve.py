@@ -30,6 +30,13 @@ def _is_loopback(host: str | None) -> bool:
 )
 @options.metrics_listen
 @click.option("--namespace", metavar="NS", help="For placeholder claims. Default: the pod's own, or the context's.")
+@click.option(
+    "--scheduler-name",
+    "schedulers",
+    metavar="NAME",
+    multiple=True,
+    help="A profile of the scheduler that calls us. Default: dra-extender. Others are learned from its calls.",
+)
 @click.option("--observe", is_flag=True, help="Pass every node, write only Bindings, and report what would be refused.")
 @click.option(
     "--follow-lease",
@@ -69,6 +76,7 @@ def command(
     log_level: str,
     context: str | None = None,
     ready_lease: tuple[str, str] | None = None,
+    schedulers: tuple[str, ...] = (),
     **tls: Path | None,
 ) -> None:
     """Answer a kube-scheduler's filter, prioritize, bind and preempt calls."""
@@ -91,4 +99,5 @@ def command(
     settings = Settings(
         kubeconfig, policy_file, listen, metrics_listen, namespace, observe, follow_lease, who, certificates, context
     )
-    uvloop.run(service.run(settings._replace(ready_lease=ready_lease), policy, started))
+    settings = settings._replace(ready_lease=ready_lease, schedulers=schedulers or settings.schedulers)
+    uvloop.run(service.run(settings, policy, started))

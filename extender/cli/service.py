@@ -54,6 +54,7 @@ class Settings(NamedTuple):
     certificates: RotatingContext | None
     context: str | None = None
     ready_lease: tuple[str, str] | None = None
+    schedulers: tuple[str, ...] = ("dra-extender",)
 
 
 async def run(settings: Settings, policy: Policy, started: float) -> None:
@@ -88,6 +89,7 @@ class Service:
         self.namespace = settings.namespace or api.namespace
         self.cluster = Cluster(policy, [self.namespace])
         self.pending = PendingPods(self.cluster)
+        self.pending.foreign.own_schedulers.update(settings.schedulers)
         self.discovery = Discovery(api)
         self.readiness = Readiness(
             lease_follower=LeaseFollower(settings.lease[1], settings.identity) if settings.lease else None

@@ -21,26 +21,29 @@ class _Nomination:
 class ForeignNominations:
     """Says where room is to be held for other schedulers' pods. We never write to such a pod.
 
-    Nobody tells us our scheduler's names, so we learn them from the pods that it asks about.
+    Besides the names that we are given for our own scheduler, we learn them from the pods that it asks about.
     """
 
     def __init__(self, cluster: Cluster, clock: Callable[[], float], changed: Callable[[str], None]) -> None:
         """`changed` hears the UID of each pod whose `held_node` or `due_at` may have changed."""
         self._cluster, self._clock, self._changed = cluster, clock, changed
-        self._own: set[str] = set()
+        self.own_schedulers: set[str] = set()
         self._by_pod: dict[str, _Nomination] = {}
         cluster.pods.changed.add(self._pod_changed)
 
+    def is_own(self, pod: Pod) -> bool:
+        return pod.attributes.scheduler in self.own_schedulers
+
     def note_own(self, pod: Pod) -> None:
         """A verb has been called for this pod."""
-        if pod.attributes.scheduler not in self._own:
-            self._own.add(pod.attributes.scheduler)
+        if pod.attributes.scheduler not in self.own_schedulers:
+            self.own_schedulers.add(pod.attributes.scheduler)
             for uid in list(self._by_pod):
                 self.observe(uid, self._cluster.pods.items.get(uid))
 
     def observe(self, uid: str, pod: Pod | None) -> None:
         """None stands for a pod that waits no more."""
-        node = pod.pending.nominated if pod and pod.pending and pod.attributes.scheduler not in self._own else ""
+        node = pod.pending.nominated if pod and pod.pending and not self.is_own(pod) else ""
         known = self._by_pod.pop(uid, None)
         if node:
             same = known if known and known.node == node else None

@@ -30,7 +30,7 @@ from policy.queue.transitions import transition
 
 MAX_PODS = 20_000
 """Further pods are left to the scheduler's own retries."""
-_FAILED_CALL = re.compile(r'^Post "[^"]*/filter"|^(this )?dra-extender (is|has) ')
+_FAILED_CALL = re.compile(r'Post "[^"]*/(filter|preempt|bind)"|dra-extender (is|has) ')
 _REPRICE_SECONDS = 0.05
 _ENLISTING = (events.Rejected, events.Delegated, events.Vetoed, events.Resumed)
 
@@ -117,8 +117,10 @@ class PendingPods:
             # A failed call costs a preemptor its nomination, and lesser pods would take its victims' room.
             interrupted = pod.attributes.priority > lowest and _FAILED_CALL.search(failure)
             with faults.logged("could not take over a waiting pod", pod=str(pod)):
-                if pod.pending and (pod.pending.plan or interrupted or OUR_SUMMARY.search(failure)):
-                    self._resume(pod, pod.pending.plan.victims if pod.pending.plan else ())
+                status = pod.pending
+                nominated = status and status.nominated and self.foreign.is_own(pod)
+                if status and (status.plan or nominated or interrupted or OUR_SUMMARY.search(failure)):
+                    self._resume(pod, status.plan.victims if status.plan else ())
                 else:
                     self.foreign.observe(uid, pod)
 

@@ -27,6 +27,7 @@ spec:
         - --policy=/etc/dra-extender/policy.yaml
         - --namespace=dra-extender
         - --follow-lease=kube-system/kube-scheduler
+        - --scheduler-name=default-scheduler
       ports:
         - {name: metrics, containerPort: 8889}
       livenessProbe:

@@ -118,8 +118,12 @@ def _eviction_step(queued: QueuedPod) -> Action:
 
 
 def _plan_to_record(queued: QueuedPod) -> PlanRecord | None:
+    """The scheduler's preemptions are recorded too, as it drops its nomination whenever a call to us fails."""
     node, preemption = queued.fallback or (queued.node, queued.preemption)
-    return PlanRecord(node, preemption.victims) if preemption.victims else None
+    if preemption.victims:
+        return PlanRecord(node, preemption.victims)
+    waits = queued.fallback or queued.phase is Phase.AWAITING_VICTIMS
+    return queued.victims_room if waits and queued.victims_room and queued.victims_room.node == node else None
 
 
 def _nomination_to_write(queued: QueuedPod) -> str | None:

@@ -17,6 +17,8 @@ RECHECK_SECONDS = 30
 """How long we count on an eviction that the watch has not shown."""
 FREE_NOMINATIONS = 3
 """So many nodes outside the scheduler's sample are tried before anyone is evicted. Later ones come with pauses."""
+_VICTIMS_ROOM_RETRIES = 3
+"""The scheduler's cache can be seconds behind ours, and giving up would waste the evictions."""
 _PAUSE_PER_FAILURE = 0.5
 _MAX_PAUSE_SECONDS = 5
 
@@ -29,11 +31,12 @@ def unschedulable(queued: QueuedPod) -> QueuedPod:
 def nominated(queued: QueuedPod, node: str, found: NodeBackoff, now: float, hold: bool) -> QueuedPod:
     """Without `hold`, the nomination only asks the scheduler whether the node passes its own filters.
 
-    When victims have just gone, an attempt that began too early may yet undo the nomination, so it gets a retry.
+    When victims have just gone, an attempt that began too early may yet undo the nomination, so it gets retries.
     """
     earlier = queued.backoffs.get(node)
     backoff = earlier if earlier and earlier.applies_to(found.free, found.generation) else found
-    nomination = Nomination(backoff, retries=int(queued.is_preempting and node == queued.node))
+    retries = _VICTIMS_ROOM_RETRIES if queued.victims_room else 1
+    nomination = Nomination(backoff, retries=retries if queued.is_preempting and node == queued.node else 0)
     entered = _enter(queued, Phase.NOMINATED, now + NOMINATED_SECONDS, node, hold)
     return entered._replace(nomination=nomination, abandoned="")
 

@@ -92,6 +92,8 @@ def _passed(event: events.Passed, queued: QueuedPod, now: float) -> QueuedPod:
 def _rejected(event: events.Rejected, queued: QueuedPod, now: float) -> QueuedPod:
     before, offer = queued.offer, _offer(queued.offer, event.nodes, event.nominated, now)
     queued = queued._replace(offer=offer, vetoed="", since=min(queued.since, now))
+    if queued.phase is Phase.SCHEDULING and queued.victims_room:
+        return phases.attempt_failed(queued, now)
     if queued.phase in (Phase.DONE, Phase.SCHEDULING):
         unseen_at = now + UNSEEN_SECONDS if queued.observed.needs is None else math.inf
         return phases.unschedulable(queued)._replace(preempt_after=now + SCHEDULER_FIRST_SECONDS, deadline=unseen_at)

@@ -144,7 +144,8 @@ class Oracle:
             self._preemptors |= (
                 dict.fromkeys(plan["message"].partition("victims=")[2].split(","), uid) | self._preemptors
             )
-        if "deletionTimestamp" in pod["metadata"] and condition(pod, "DisruptionTarget"):
+        # The scheduler may also delete a pod that it has only assumed, and whose bind then fails. That one never ran.
+        if "deletionTimestamp" in pod["metadata"] and condition(pod, "DisruptionTarget") and node_of(pod):
             self._evicted_at.setdefault(uid, now)
             self.counts["evictions"] = len(self._evicted_at)
         if wanted := node_of(pod) or pod["status"].get("nominatedNodeName"):

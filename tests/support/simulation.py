@@ -55,6 +55,7 @@ class Simulation:
         self.cache, self._unsent = Cluster(self.policy), []
         self.pending = PendingPods(self.cache, self.clock)
         self.pending.stand_by()
+        self.pending.foreign.own_schedulers.add("dra-extender")
         for raw in self.objects.values():
             self._deliver(raw, deleted=False)
         self.readiness = readiness = Readiness([_CURRENT], LeaseFollower("lease", SELF, self.clock))

@@ -250,3 +250,24 @@ async def test_a_standby_keeps_no_waiting_pod_and_no_changed_node(sim):
     sim.hand_lease_to(SELF)
     await sim.run(1)
     assert sim.nominated("p").startswith("new-")
+
+
+async def test_the_schedulers_own_preemption_survives_a_restart_that_costs_its_nomination(sim):
+    sim.add_pending("high", 4, 9)
+    await sim.preempt("high", n1=["low"])
+    sim.set_status("high", {"nominatedNodeName": "n1"})
+    sim.terminate("low")
+    await sim.run(1)
+    sim.fail_attempt("high", "0/1 nodes are available")
+    sim.restart()
+    assert sim.held_nodes("high") == ["n1"]
+
+
+async def test_a_preemptor_keeps_its_room_while_the_schedulers_cache_is_behind(sim):
+    await in_prebind(sim)
+    sim.watch_paused = True
+    for _ in range(3):
+        assert await sim.attempt("high", "elsewhere") == []
+        sim.resume_watch()
+        await sim.run(1)
+        assert sim.held_nodes("high") == ["n1"]

@@ -65,6 +65,7 @@ spec:
           args:
             - serve
             - --policy=/etc/dra-extender/policy.yaml
+            - --scheduler-name={{ $.Values.schedulerName }}
             - --follow-lease={{ $.Release.Namespace }}/dra-extender
             - --ready-lease={{ $.Release.Namespace }}/dra-extender-ready
             - --log-level={{ .logLevel }}
