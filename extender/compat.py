@@ -162,7 +162,7 @@ def waiting_of(pending: PendingPods) -> Waiting:
 
 
 def doomed_of(pending: PendingPods) -> dict[str, bool]:
-    return dict.fromkeys(pending.nominated.evicting, True)
+    return dict.fromkeys(pending.nominated.leaving.uids, True)
 
 
 def plan_method(pending: PendingPods) -> Callable[[Pod], PlanRecord | None]:

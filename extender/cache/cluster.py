@@ -27,8 +27,10 @@ from policy.model.nodes import Node
 from policy.model.pods import Pod
 from policy.model.requests import Template
 from policy.model.slices import Slice
+from policy.model.topology import Volume
 from policy.placement import demand
 from policy.placement.node_info import PodInfo
+from policy.placement.other_filters import Surroundings
 
 EVERY_NAMESPACE = ""
 
@@ -62,6 +64,9 @@ class Cluster:
         self.templates: Store[ClaimKey, Template] = Store()
         self.budgets: Store[ClaimKey, Budget] = Store(self._budget_changed)
         self.taint_rules: Store[str, TaintRule] = Store(self._rule_changed)
+        self.namespaces: Store[str, dict[str, str]] = Store()
+        self.volumes: Store[str, Volume] = Store()
+        self.volume_claims: Store[ClaimKey, str] = Store()
         self.claims.advanced.add(self._claims_advanced)
 
         wakeup = asyncio.Event()
@@ -92,6 +97,7 @@ class Cluster:
         """Hears when an unbound pod or one of its claims changes, and with None when it is one no more."""
         self.pod_bound: Subscribers[[Pod, bool]] = Subscribers()
         """Hears of each pod that gets a node, and whether we bound it."""
+        self.policy_changed: Subscribers[[]] = Subscribers()
         self._awaiting_claims: set[str] = set()
 
         self._closed = ClosedNodes(self.ledger, self.inventory)
@@ -112,7 +118,15 @@ class Cluster:
             kinds.QUOTA.name: self.resource_quotas,
             kinds.BUDGET.name: self.budgets,
             kinds.POD.name: self.pods,
+            kinds.NAMESPACE.name: self.namespaces,
+            kinds.VOLUME.name: self.volumes,
+            kinds.VOLUME_CLAIM.name: self.volume_claims,
         }
+
+    @property
+    def surroundings(self) -> Surroundings:
+        stores = (self.namespaces.items, self.volume_claims.items, self.volumes.items)
+        return Surroundings(self.ledger.node_infos, self.ledger.anti_affinity, *stores, self.volume_claims.version > 0)
 
     def assume(self, pod_info: PodInfo, claims_version: int) -> AssumedPod:
         assumed_pod = self.assumed_pods[pod_info.pod.uid] = AssumedPod(pod_info, claims_version)
@@ -169,6 +183,7 @@ class Cluster:
         for name in self.ledger.node_infos:
             self.dirty_nodes.add(name)
         self.generation += 1
+        self.policy_changed()
 
     def _slice_failed(self, source: Slice) -> None:
         log.exception("could not apply the policy to a slice", slice=source.name)

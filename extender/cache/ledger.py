@@ -10,6 +10,7 @@ from extender.cache.quotas import Quotas
 from policy.config.settings import Policy
 from policy.devices.allocator import NodeDevices
 from policy.model.nodes import Node
+from policy.model.topology import PodTerm
 from policy.placement.node_info import NodeInfo, PodInfo
 
 
@@ -31,6 +32,8 @@ class Ledger:
         """`node_freed` hears of each node that may now take a pod that it could not take before."""
         self.pod_infos: dict[str, PodInfo] = {}
         self.priorities: Counter[int] = Counter()
+        self.anti_affinity: dict[tuple[str, PodTerm], dict[str, int]] = {}
+        """An `AntiAffinityIndex`."""
         self._policy, self._inventory, self._quotas, self._node_freed = policy, inventory, quotas, node_freed
         self._node_infos: dict[str, NodeInfo] = {}
         self._listed: dict[str, NodeInfo] = {}
@@ -73,6 +76,12 @@ class Ledger:
         self.priorities[priority] += sign
         if not self.priorities[priority]:
             del self.priorities[priority]
+        for term in pod_info.pod.attributes.anti_affinity:
+            nodes = self.anti_affinity.setdefault(key := (pod_info.pod.namespace, term), {})
+            if pods := nodes.pop(pod_info.node, 0) + sign:
+                nodes[pod_info.node] = pods
+            elif not nodes:
+                del self.anti_affinity[key]
 
     def adopt(self, policy: Policy) -> None:
         self._policy = policy

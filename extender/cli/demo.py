@@ -1,6 +1,7 @@
 """`demo`: the problem and the cure, on a real control plane."""
 
 import asyncio
+import json
 import shlex
 import signal
 import sys
@@ -17,7 +18,7 @@ from extender.verbs import configuration
 @click.option("--kubernetes-version", "version", default="1.34", show_default=True)
 @click.option("--feature-gates", "gates", default="", metavar="GATE=true,...", help="For every component.")
 def command(keep: bool, version: str, gates: str) -> None:
-    """Run one burst of pods with and without the extender, fail a GPU, and run the burst through the webhook."""
+    """Run one burst of pods with and without the extender, fail a GPU, preempt for GPUs, and try the webhook."""
     try:
         from extender.sandbox import acts, objects, plane
         from extender.sandbox.binaries import SandboxError
@@ -31,7 +32,8 @@ def command(keep: bool, version: str, gates: str) -> None:
         # The gate lets the demo play a kubelet that reports on its devices. It is on by default from 1.36.
         with plane.Sandbox(version, f"ResourceHealthStatus=true,{gates}".rstrip(",")) as sandbox:
             output.say("Started etcd, kube-apiserver and kube-controller-manager on loopback.")
-            extender, webhook = sandbox.start_extender(), sandbox.start_webhook()
+            policy = sandbox.write("policy.json", json.dumps(acts.POLICY))
+            extender, webhook = sandbox.start_extender("--policy", policy), sandbox.start_webhook()
             sandbox.start_scheduler(configuration.scheduler(acts.STOCK, [], leader_elect=False))
             extender.wait_until_ready()
             ours = configuration.scheduler(acts.OURS, [configuration.extender(extender.url)], leader_elect=False)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from extender.cache.cluster import Cluster
-from extender.cli import explain_table, explanation, files, options, output, room, what_if
+from extender.cli import explain_table, explanation, files, options, output, room
 from extender.cli.explanation import explain
 from extender.cli.snapshot import Reading, Source, Wanted
 from extender.cli.what_if import WhatIf
@@ -31,7 +31,7 @@ def command(name: str, only: tuple[str, ...], form: str, selector: Selector = ()
 
     Exits 0 if it fits a node that it may use, 1 if not, and 2 on bad input. A bound pod is judged as if it were new.
     """
-    extra = [kinds.TAINT_RULE, kinds.TEMPLATE, kinds.QUOTA, kinds.BUDGET]
+    extra = [kinds.TAINT_RULE, kinds.TEMPLATE, kinds.QUOTA, kinds.BUDGET, *kinds.FOR_OTHER_FILTERS]
     origin = Source(**source)
     reading = origin.read(Wanted(extra, name, partial=True))
     pod, cluster = _subject(reading, name, origin), reading.cluster
@@ -39,11 +39,11 @@ def command(name: str, only: tuple[str, ...], form: str, selector: Selector = ()
         nodes = options.chosen_nodes(cluster, only, selector)
         report = explanation.on_nodes(cluster, pod, nodes)
         report |= _room(cluster, pod, [node["name"] for node in report["nodes"] if node["eligible"]])
-        placeable = any(node["fits"] and node["eligible"] for node in report["nodes"])
+        placeable = any(map(explanation.takes_the_pod, report["nodes"]))
     else:
         report, placeable = explanation.within_namespace(cluster, pod), bool(pod.node)
     report |= {"policy": reading.policy, "live": reading.live, "forbidden": reading.forbidden}
-    output.print_report(report | {"notModelled": what_if.NOT_MODELLED}, form, explain_table.show)
+    output.print_report(report, form, explain_table.show)
     raise SystemExit(0 if placeable else 1)
 
 

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from extender.cli import output
+from extender.cli import output, what_if
+from extender.cli.explanation import takes_the_pod
 from extender.cli.output import Cell
 from policy.model.fields import Json
 
@@ -18,7 +19,7 @@ def show(report: Json, wide: bool) -> None:
     nodes = report["nodes"]
     eligible = [node for node in nodes if node["eligible"]]
     others = f" It may not use {len(nodes) - len(eligible)} more." if len(eligible) < len(nodes) else ""
-    output.note(f"Pod {report['pod']} fits {sum(n['fits'] for n in eligible)} of {len(eligible)} nodes.{others}")
+    output.note(f"Pod {report['pod']} fits {sum(map(takes_the_pod, nodes))} of {len(eligible)} nodes.{others}")
     if nodes:
         output.note()
         groups = [[node] for node in nodes] if wide or len(nodes) <= _MAX_UNGROUPED else _grouped(nodes)
@@ -35,7 +36,9 @@ def _conclusions(report: Json, eligible: list[Json]) -> list[str]:
         limits = f" Then: {_counted(report['roomLimits'])}." if report["roomComplete"] else ""
         lines.append(f"There is room for {'' if limits else 'at least '}{report['room']} such pods.{limits}")
     elif report["preemptionNode"]:
-        lines.append(f"Preemption would choose node {report['preemptionNode']}.")
+        victims = next(n for n in eligible if n["name"] == report["preemptionNode"])["preemption"]["victims"]
+        evicts = f" It would evict {', '.join(victims)}." if victims else ""
+        lines.append(f"Preemption would choose node {report['preemptionNode']}.{evicts}")
     elif eligible:
         lines.append(f"Preemption would not help: {_counted(Counter(n['noPreemption'] for n in eligible))}.")
     lines += [f"The scheduler may disagree: {bug}" for bug in report["knownBugs"]]
@@ -45,7 +48,7 @@ def _conclusions(report: Json, eligible: list[Json]) -> list[str]:
         lines.append(
             f"You may not list these across the cluster, so some were not seen: {', '.join(report['forbidden'])}."
         )
-    return [*lines, f"Not checked: {', '.join(report['notModelled'])}."]
+    return lines + ([f"Not checked: {'; '.join(report['notModelled'])}."] if report["notModelled"] else [])
 
 
 def _counted(causes: dict[str, int]) -> str:
@@ -55,16 +58,24 @@ def _counted(causes: dict[str, int]) -> str:
 def _grouped(nodes: list[Json]) -> list[list[Json]]:
     groups: dict[Hashable, list[Json]] = {}
     for node in nodes:
-        verdict = (node["cause"], node["uncertain"], bool(node["preemption"]), *node["requests"].items())
+        verdict = (
+            node["cause"],
+            node["excludedBy"],
+            node["uncertain"],
+            bool(node["preemption"]),
+            *node["requests"].items(),
+        )
         groups.setdefault(verdict if node["eligible"] else None, []).append(node)
-    return sorted(groups.values(), key=lambda group: (not group[0]["eligible"], not group[0]["fits"], -len(group)))
+    return sorted(
+        groups.values(), key=lambda group: (not group[0]["eligible"], not takes_the_pod(group[0]), -len(group))
+    )
 
 
 def _row(group: list[Json]) -> tuple[Cell, ...]:
     first, details = group[0], _details(group[0])
     if len(group) > 1 and details:
         details = [f"on {first['name']}: {details[0]}", *details[1:]] if first["eligible"] else [_RULED_OUT]
-    fits = "yes" if first["fits"] and first["eligible"] else "no"
+    fits = "yes" if takes_the_pod(first) else "no"
     return output.some([node["name"] for node in group]), fits, output.pairs(first["requests"]), details
 
 
@@ -90,6 +101,8 @@ def _details(node: Json) -> list[str]:
     lines = [node["message"]] if node["message"] else []
     if not node["eligible"]:
         lines.append(_RULED_OUT)
+    elif node["excludedBy"]:
+        lines.append(what_if.exclusion(node["excludedBy"]))
     if node["uncertain"]:
         lines.append(f"the pick is uncertain: {node['uncertain']}")
     by_pool: dict[str, list[str]] = {}

@@ -1,6 +1,7 @@
 """Works out what `explain` reports."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from extender.cache.cluster import Cluster
 from extender.cli import what_if
@@ -11,9 +12,11 @@ from policy.devices import forecast
 from policy.model import claim_statuses, features, quantity
 from policy.model.fields import Json
 from policy.model.pods import Pod
+from policy.placement import plans
 from policy.placement.node_info import NodeInfo, PodInfo
-from policy.placement.verdict import PodCost, Reason, Verdict
-from policy.placement.victims import Plan
+from policy.placement.plans import Plan
+from policy.placement.verdict import ABOUT_DEVICES, PodCost, Reason, Verdict
+from policy.placement.victims import Planner
 
 _DOUBTS = {
     forecast.SELECTOR: "a selector cannot be evaluated",
@@ -31,34 +34,51 @@ def explain(cluster: Cluster, pod: Pod, only: tuple[str, ...] = ()) -> Json:
 def on_nodes(cluster: Cluster, pod: Pod, names: Sequence[str]) -> Json:
     with WhatIf(cluster) as trial:
         pod, claims = trial.with_claims(trial.remove(pod))
-        node_infos, planner = trial.node_infos(pod, names), trial.evaluators.planner(pod, claims)
-        nodes, plans, bugs = [], [], set()
-        for node_info, verdict in zip(node_infos, planner.evaluator.verdicts(node_infos), strict=True):
-            eligible = what_if.is_eligible(pod, node_info)
-            plan = planner.plan(node_info) if verdict.reason and eligible else None
-            plans += [plan] if plan else []
+        filters, planner = trial.evaluators.other_filters(pod), trial.evaluators.planner(pod, claims)
+        planner = replace(planner, filters=filters if trial.evaluators.may_preempt_for_devices(pod) else None)
+        node_infos = trial.node_infos(pod, names)
+        nodes, found, bugs = [], [], set()
+        for node_info, verdict in zip(node_infos, trial.verdicts(pod, node_infos), strict=True):
+            eligible, excluded = what_if.is_eligible(pod, node_info), filters.excluded_by(node_info)
+            plan, why_not = _plan(planner, node_info, verdict, excluded) if eligible else (None, None)
+            found += [plan] if plan else []
             if eligible and not verdict.reason and _meets_idle_device_bug(cluster, verdict.cost):
                 bugs.add(features.IDLE_DEVICE_BUG)
-            hopeless = verdict.reason and eligible and not plan
             nodes.append(
                 _node(node_info, verdict)
                 | {
                     "eligible": eligible,
+                    "excludedBy": excluded or None,
                     "quota": [_quota_line(line, verdict.cost) for line in planner.evaluator.quota_lines],
                     "preemption": _preemption(plan),
-                    "noPreemption": planner.why_not(node_info, verdict) if hopeless else None,
+                    "noPreemption": why_not,
                 }
             )
-    placeable = any(node["fits"] and node["eligible"] for node in nodes)
-    best = (
-        None if placeable else min(plans, key=lambda plan: (plan.splits_group, plan.rank(), plan.foreign), default=None)
-    )
+        left_out = filters.left_out()
+    best = None if any(map(takes_the_pod, nodes)) else plans.best(found)
     return {
         "pod": str(pod),
         "nodes": nodes,
         "preemptionNode": best.node if best else None,
         "knownBugs": sorted(bugs),
+        "notModelled": left_out,
     }
+
+
+def takes_the_pod(node: Json) -> bool:
+    return bool(node["fits"] and node["eligible"] and not node["excludedBy"])
+
+
+def _plan(planner: Planner, node_info: NodeInfo, verdict: Verdict, excluded: str) -> tuple[Plan | None, str | None]:
+    """The plan, or else why there is none. A node that takes the pod has neither."""
+    plan = planner.plan(node_info) if verdict.reason else None
+    if plan and not plan.is_needless and (plan.for_devices or not excluded):
+        return plan, None
+    if excluded and not (verdict.reason in ABOUT_DEVICES and planner.filters):
+        return None, f"only the scheduler preempts for {excluded}"
+    if plan:
+        return None, "the devices are held for another pod"
+    return None, planner.why_not(node_info, verdict) if verdict.reason else None
 
 
 def within_namespace(cluster: Cluster, pod: Pod) -> Json:
@@ -71,6 +91,7 @@ def within_namespace(cluster: Cluster, pod: Pod) -> Json:
         "nodes": [],
         "preemptionNode": None,
         "room": None,
+        "notModelled": [],
         "boundTo": pod.node or None,
         "scheduler": pod.pending and pod.pending.failure,
         "requests": quantity.format_amounts(cost.total),

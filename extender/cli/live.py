@@ -40,6 +40,8 @@ async def read(source: Source, wanted: Wanted, policy: Policy, named: str) -> Re
                 try:
                     await _list(api, kind, where, cluster)
                 except ApiError as error:
+                    if error.status == 403 and kind in kinds.FOR_OTHER_FILTERS:
+                        continue
                     if error.status != 403 or not wanted.partial:
                         raise
                     forbidden.append(kind.plural)

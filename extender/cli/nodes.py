@@ -10,6 +10,7 @@ import click
 from extender.cli import options, output
 from extender.cli.snapshot import Source, Wanted
 from extender.cli.what_if import WhatIf
+from policy.devices.allocator import MAX_DEVICES_PER_CLAIM
 from policy.devices.pools import Pool
 from policy.model import kinds, quantity
 from policy.model.fields import Json
@@ -46,8 +47,8 @@ def command(form: str, names: tuple[str, ...] = (), selector: Selector = (), by:
     report = {
         "nodes": list(map(describe, node_infos)),
         "unmappedDrivers": cluster.inventory.unmapped_drivers(),
-        "totals": _totals("TOTAL", node_infos),
-        "groups": [_totals(value, group) for value, group in sorted(groups.items())],
+        "totals": _group("TOTAL", node_infos),
+        "groups": [_group(value, group) for value, group in sorted(groups.items())],
         "policy": reading.policy,
     }
     output.print_report(report, form, _print)
@@ -69,6 +70,11 @@ def _print(report: Json, wide: bool) -> None:
         output.note(f"  {node['name']}: {', '.join(node['hiddenPods'])}")
     if len(hiding) > _HIDING_SHOWN and not wide:
         output.note(f"  and those of {len(hiding) - _HIDING_SHOWN} more nodes, which -o wide lists")
+    for group in report["groups"] or [report["totals"]]:
+        where = f" in {group['name']}" if report["groups"] else ""
+        for driver, whole in group["whole"].items():
+            largest = whole["largestClaim"]
+            output.note(f"Whole nodes of {driver}{where}: {whole['nodes']}. The largest claim that fits: {largest}.")
     for node in nodes:
         for message in node["closed"]:
             output.note(f"Node {node['name']} is closed: {message}")
@@ -93,6 +99,18 @@ def describe(node_info: NodeInfo) -> Json:
         "closed": sorted(set(node_info.closed.values())),
         "hiddenPods": sorted(str(pod_info.pod) for pod_info in node_info.holders.values() if pod_info.hidden),
     }
+
+
+def _group(name: str, node_infos: Sequence[NodeInfo]) -> Json:
+    """`whole` gives, by driver, the nodes with every device free, and the most free devices on any one node."""
+    whole: Json = {}
+    for node_info in node_infos:
+        for driver, counts in _devices([node_info]).items():
+            figures = whole.setdefault(driver, {"nodes": 0, "largestClaim": 0})
+            if not (node_info.node.is_cordoned or node_info.closed):
+                figures["nodes"] += 0 < counts["free"] == counts["total"]
+                figures["largestClaim"] = max(figures["largestClaim"], min(counts["free"], MAX_DEVICES_PER_CLAIM))
+    return _totals(name, node_infos) | {"whole": dict(sorted(whole.items()))}
 
 
 def _totals(name: str, node_infos: Sequence[NodeInfo]) -> Json:

@@ -11,6 +11,7 @@ from extender.cli import what_if
 from extender.cli.what_if import WhatIf
 from policy.devices import forecast
 from policy.model.pods import Pod
+from policy.placement import other_filters
 from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import Verdict
 
@@ -19,6 +20,7 @@ MAX_PLACEMENTS = 5000
 _MAX_PER_NODE = 128
 _MAX_SECONDS = 10
 """Of processor time. Each pod that shares a claim makes the next one slower to place."""
+_MAY_CHANGE = (what_if.exclusion(other_filters.SPREAD),)
 
 
 class Room(NamedTuple):
@@ -31,30 +33,49 @@ class Room(NamedTuple):
 
 
 def measure(trial: WhatIf, pod: Pod, nodes: Iterable[str]) -> Room:
-    """Fills the nodes in order. It changes the trial, so it comes last."""
-    copies, placed, steps = _copies(trial, pod), 0, 0
-    limits: Counter[str] = Counter()
-    until = time.process_time() + _MAX_SECONDS
-    for node in nodes:
-        before = placed
+    """Fills the nodes in order, again and again, as a spread may open one anew. It changes the trial, so it is last."""
+    filler, limits, remaining = _Filler(trial, pod), {}, list(nodes)
+    while remaining:
+        before = filler.placed
+        for node in remaining:
+            if not (limit := filler.fill(node)):
+                return Room(filler.placed + 1, {}, complete=False)
+            limits[node] = limit
+        remaining = [node for node in remaining if limits[node] in _MAY_CHANGE and filler.placed > before]
+    return Room(filler.placed, dict(Counter(limits.values()).most_common()))
+
+
+class _Filler:
+    """Places copies of one pod."""
+
+    def __init__(self, trial: WhatIf, pod: Pod) -> None:
+        self.placed = 0
+        self._trial, self._pod, self._copies, self._steps = trial, pod, _copies(trial, pod), 0
+        self._filters, self._next = trial.evaluators.other_filters(pod), pod
+        self._until = time.process_time() + _MAX_SECONDS
+
+    def fill(self, node: str) -> str:
+        """Returns what stops the next copy there, or "" if counting has to stop."""
+        trial, pod, before = self._trial, self._pod, self.placed
         while True:
-            copy = next(copies) if placed else pod
-            (node_info,) = trial.node_infos(copy, [node])
-            (verdict,) = trial.verdicts(copy, [node_info])
+            (node_info,) = trial.node_infos(self._next, [node])
+            (verdict,) = trial.verdicts(self._next, [node_info])
             if verdict.reason:
-                limits[what_if.cause_of(verdict)] += 1
-                break
-            if not (pod.claims or verdict.cost.allocated or trial.cluster.quotas.limit(pod.namespace)):
+                return what_if.cause_of(verdict)
+            if excluded := self._filters.excluded_by(node_info):
+                return what_if.exclusion(excluded)
+            one_by_one = pod.claims or verdict.cost.allocated or trial.cluster.quotas.limit(pod.namespace)
+            if not (one_by_one or self._filters.binds_copies):
                 fitting, resource = _by_division(verdict, node_info)
-                placed += fitting
-                limits[what_if.cause_of(verdict.short_of(resource, resolvable=True))] += 1
-                break
-            too_long = steps == MAX_PLACEMENTS or placed - before == _MAX_PER_NODE or time.process_time() > until
-            if too_long or verdict.cost.doubt not in ("", forecast.ORDER, forecast.GATE):
-                return Room(placed + 1, {}, complete=False)
-            trial.place(copy, node, verdict.cost)
-            placed, steps = placed + 1, steps + 1
-    return Room(placed, dict(limits.most_common()))
+                self.placed += fitting
+                return what_if.cause_of(verdict.short_of(resource, resolvable=True))
+            too_long = self._steps == MAX_PLACEMENTS or self.placed - before == _MAX_PER_NODE
+            uncertain = verdict.cost.doubt not in ("", forecast.ORDER, forecast.GATE)
+            if too_long or uncertain or time.process_time() > self._until:
+                return ""
+            trial.place(self._next, node, verdict.cost)
+            self._filters.add(trial.cluster.ledger.pod_infos[self._next.uid])
+            self.placed, self._steps, self._next = self.placed + 1, self._steps + 1, next(self._copies)
 
 
 def _by_division(verdict: Verdict, node_info: NodeInfo) -> tuple[int, str]:

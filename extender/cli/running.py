@@ -41,8 +41,12 @@ async def until_stopped(jobs: Iterable[Job]) -> AsyncIterator[None]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def denied(api: Api, wanted: list[Permission]) -> list[Permission]:
+    return await discovery.patiently(lambda: discovery.denied(api, wanted))
+
+
 async def require(api: Api, needed: list[Permission]) -> None:
-    if missing := await discovery.patiently(lambda: discovery.denied(api, needed)):
+    if missing := await denied(api, needed):
         raise output.Failure(f"forbidden: dra-extender lacks the permission to {', '.join(map(str, missing))}")
 
 

@@ -34,7 +34,7 @@ from extender.verbs.context import Context
 from policy.config.settings import Policy
 from policy.model import kinds
 
-WATCHED = [kind for kind in kinds.BY_NAME.values() if kind is not kinds.TEMPLATE]
+WATCHED = [kind for kind in kinds.BY_NAME.values() if kind not in (kinds.TEMPLATE, *kinds.FOR_OTHER_FILTERS)]
 _FLUSH_SECONDS = 2
 
 log = structlog.get_logger()
@@ -103,6 +103,7 @@ class Service:
         )
         self.cluster.pod_bound.add(self.gauge_collector.note_binding)
         self.pending.nomination_failed.add(self.metrics.failed_wakeups.inc)
+        self._watched = list(WATCHED)
         self._stand_by()
 
     async def check(self) -> None:
@@ -118,6 +119,11 @@ class Service:
             taints = quarantine.uses_taint_rules(policy.quarantine_method, server)
             needed += permissions.to_enforce(server, self.namespace, policy.preempts, taints)
         await running.require(self.api, needed)
+        wanted = permissions.to_watch(kinds.FOR_OTHER_FILTERS, server, None)
+        denied = {permission.resource for permission in await running.denied(self.api, wanted)}
+        self._watched += [kind for kind in kinds.FOR_OTHER_FILTERS if kind.plural not in denied]
+        if denied:
+            log.warning("we may not watch these, so we wake and preempt without regard to them", kinds=sorted(denied))
         log.info(
             "starting",
             kubernetes=f"1.{server.minor}",
@@ -160,7 +166,7 @@ class Service:
                 partial(self.discovery.path, kind),
                 on_unreadable=self.metrics.skipped.labels(kind.name).inc,
             )
-            for kind in WATCHED
+            for kind in self._watched
         ]
         if self.settings.lease and self.readiness.lease_follower:
             namespace, name = self.settings.lease

@@ -14,11 +14,12 @@ from policy.model.fields import Malformed
 from policy.model.matching import NodeSelector
 from policy.model.pods import EXTENDED, ClaimRef, Pod
 from policy.model.requests import ClaimSpec
+from policy.placement import other_filters
 from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import PodCost, Verdict
 
 NOT_MODELLED = ("pod affinity", "topology spread", "volumes", "host ports")
-"""The scheduler's filters that no command applies."""
+"""The scheduler's filters that `is_eligible` leaves to `OtherFilters`."""
 
 
 class WhatIf:
@@ -112,6 +113,11 @@ class WhatIf:
 def is_eligible(pod: Pod, node_info: NodeInfo) -> bool:
     """By the pod's selector, required node affinity and tolerations."""
     return not pod.pending or pod.pending.constraints.admit(node_info.node)
+
+
+def exclusion(name: str) -> str:
+    """One of the scheduler's other filters, in words."""
+    return f"{name}: {other_filters.MEANINGS[name]}"
 
 
 def cause_of(verdict: Verdict) -> str:

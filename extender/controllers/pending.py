@@ -5,8 +5,8 @@ from functools import partial
 
 import structlog
 
+from extender.controllers.evictor import Evictor
 from extender.controllers.loop import ControllerLoop
-from extender.kube import budgets as kube_budgets
 from extender.kube import claims as kube_claims
 from extender.kube import pods as kube_pods
 from extender.kube.api import Api
@@ -40,6 +40,9 @@ class PendingPodController:
     readiness: Readiness
     events: Events
     metrics: Metrics
+
+    def __post_init__(self) -> None:
+        self._evictor = Evictor(self.api, self.pending.cluster, self.events, self.metrics)
 
     def loop(self) -> ControllerLoop[str]:
         return ControllerLoop("could not wake a pod", self.pending, self.readiness, self.reconcile, _GATHER_SECONDS)
@@ -92,10 +95,12 @@ class PendingPodController:
             case actions.RecordPlan(plan):
                 version = await kube_pods.set_condition(self.api, pod, PLAN_CONDITION, "EvictingVictims", str(plan))
             case actions.Evict(uid):
-                await self._evict(self._victim(uid), pod, queued.node)
+                victim = self._evictor.find(uid)
+                await self._evictor.evict(victim, "Preempted", _preempted_by(pod, queued.node))
+                log.info("evicted", victim=str(victim), preemptor=str(pod), node=queued.node)
             case actions.MarkVictim(uid):
-                reason, message = "PreemptionByScheduler", _preempted_by(pod, queued.node)
-                await kube_pods.set_condition(self.api, self._victim(uid), "DisruptionTarget", reason, message)
+                message = _preempted_by(pod, queued.node)
+                await self._evictor.mark(self._evictor.find(uid), "PreemptionByScheduler", message)
             case actions.Nominate(node, seen):
                 version = await kube_pods.nominate(self.api, pod, node or None, seen)
                 self.metrics.wakeups.inc(bool(node and queued.nomination))
@@ -130,27 +135,10 @@ class PendingPodController:
         return f"it went to pod {taker}, which has a higher priority"
 
     async def _check_victims(self, action: actions.CheckVictims, pod: Pod, queued: QueuedPod) -> None:
-        """Budgets are read afresh: a dry run spends nothing, so it cannot tell that one covers only some victims."""
-        victims = list(map(self._victim, action.victims))
-        budgets = await kube_budgets.read(self.api, {victim.namespace for victim in victims})
-        for victim in victims:
-            await kube_pods.evict(self.api, victim, dry_run=True)
-        evaluators, fresh = self.pending.evaluators, {victim.namespace for victim in victims}
-        budgets += [budget for budget in evaluators.cluster.budgets.items.values() if budget.namespace not in fresh]
-        plan = NodeSearch(evaluators, pod, queued).plan(action.node, evaluators.deadline(), budgets)
+        budgets = await self._evictor.rehearse(list(map(self._evictor.find, action.victims)))
+        plan = await NodeSearch(self.pending.evaluators, pod, queued).replan(action.node, budgets)
         if not plan or {victim.uid for victim in plan.victims} != set(action.victims):
             raise ApiError(409, "the node or a budget has changed since the victims were chosen")
-
-    async def _evict(self, victim: Pod, pod: Pod, node: str) -> None:
-        await kube_pods.evict(self.api, victim, dry_run=False)
-        self.metrics.evictions.inc()
-        self.events.emit(about_pod(victim), "Preempted", _preempted_by(pod, node), warning=False)
-        log.info("evicted", victim=str(victim), preemptor=str(pod), node=node)
-
-    def _victim(self, uid: str) -> Pod:
-        if victim := self.pending.cluster.pods.items.get(uid):
-            return victim
-        raise ApiError(404, "the victim has gone")
 
 
 def _preempted_by(pod: Pod, node: str) -> str:

@@ -1,23 +1,28 @@
 """Brings together all that the verdict on a pod needs: its claims, the room held for others, its refusals."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 from cachetools import LRUCache
 
 from extender.cache import selector_worker
 from extender.cache.cluster import Cluster
+from extender.queue.held_devices import HeldDevices
 from extender.queue.nominated import NominatedPods
 from extender.queue.refusals import Refusals
 from policy.accounting import footprint
 from policy.devices.pools import OutOfTime
 from policy.model import quantity
-from policy.model.claims import Claim
+from policy.model.claims import Claim, ClaimKey, DeviceResult
 from policy.model.pods import EXTENDED, ClaimRef, Pod
 from policy.placement import demand
 from policy.placement.estimator import CostEstimator, PricingInputs
 from policy.placement.evaluator import Evaluator
 from policy.placement.forecast_cache import ForecastCache, NewClaims
 from policy.placement.node_info import NodeInfo, PodInfo
+from policy.placement.other_filters import OtherFilters
 from policy.placement.victims import Planner
 
 MAX_ESTIMATORS = 128
@@ -77,6 +82,24 @@ class Evaluators:
 
     def for_pod(self, pod: Pod, claims: Sequence[Claim], *, exact: bool = False, binding: bool = False) -> Evaluator:
         """Valid until the next `await`. An exact one always searches, and names the real devices."""
+        evaluator = self._evaluator(pod, claims, exact, binding)
+        if self.cluster.policy.preempts_for_devices and (holds := self._device_holds(pod)):
+            own = evaluator if exact else self._evaluator(pod, claims, True, binding)
+            listed = self.cluster.ledger.node_infos.get
+            evaluator.held_devices = HeldDevices(pod, own, holds, listed, self._holders_planner)
+        return evaluator
+
+    def _device_holds(self, pod: Pod) -> list[PodInfo]:
+        uses_devices = pod.claims or not self.cluster.extended.keys().isdisjoint(footprint.total(pod.resources))
+        return [hold for hold in self._nominated.against(pod) if hold.keeps_devices] if uses_devices else []
+
+    def _holders_planner(self, holder: Pod, besides: Pod) -> Planner | None:
+        with suppress(ClaimMissing):
+            planner = self.planner(holder, self.claims_of(holder))
+            return replace(planner, promised=self._promised(holder, besides.uid))
+        return None
+
+    def _evaluator(self, pod: Pod, claims: Sequence[Claim], exact: bool, binding: bool) -> Evaluator:
         cluster = self.cluster
         grouped = [claim.key for claim in claims if pod.attributes.group]
         members = {key: member.name for key in grouped for member in cluster.placed_users(key, pod)[:1]}
@@ -118,12 +141,48 @@ class Evaluators:
         return forecasts
 
     def planner(self, pod: Pod, claims: Sequence[Claim], evicting: Sequence[str] = ()) -> Planner:
-        budgets = self.cluster.budgets.items.values()
-        evaluator = self.for_pod(pod, claims, exact=True)
-        going, policy = {*self._nominated.evicting, *evicting}, self.cluster.policy
-        return Planner(pod, evaluator, budgets, going, policy.preempts, victim_schedulers=policy.victim_schedulers)
+        """It evicts only for amounts until it is given `filters`."""
+        policy = self.cluster.policy
+        return Planner(
+            pod,
+            self._evaluator(pod, claims, exact=True, binding=False),
+            self.cluster.budgets.items.values(),
+            {*self._nominated.leaving.uids, *evicting},
+            policy.preempts,
+            victim_schedulers=policy.victim_schedulers,
+            holders_of=partial(self._holders_of, pod),
+            promised=self._promised(pod),
+        )
 
-    def price_hold(self, pod: Pod, node_info: NodeInfo) -> PodInfo:
+    def other_filters(self, pod: Pod) -> OtherFilters:
+        return OtherFilters(pod, self.cluster.surroundings, self._nominated.against(pod))
+
+    def may_preempt_for_devices(self, pod: Pod) -> bool:
+        """A member of a PodGroup does not, as the rest of its gang may not fit."""
+        return self.cluster.policy.preempts_for_devices and not pod.attributes.group
+
+    def _promised(self, pod: Pod, besides: str = "") -> list[DeviceResult]:
+        return [result for hold in self._nominated.against(pod) if hold.pod.uid != besides for result in hold.results]
+
+    def _holders_of(self, pod: Pod, key: ClaimKey) -> list[PodInfo] | None:
+        """A `HoldersOf`. A claim is freed a moment after its last pod has gone, unless something else reserves it."""
+        cluster, placed = self.cluster, self.cluster.ledger.pod_infos
+        if not (claim := cluster.claims.items.get(key)) or claim.quarantine:
+            return None
+        for consumer in claim.consumers:
+            other = None if consumer.uid in placed else cluster.pods.items.get(consumer.uid)
+            if not consumer.is_pod or (other and not other.finished and not self._gives_way(other, pod)):
+                return None
+        holders = [placed[uid] for uid in cluster.users.get(key, ()) if uid in placed]
+        return holders if holders or (claim.protected and claim.consumers) else None
+
+    def _gives_way(self, unbound: Pod, pod: Pod) -> bool:
+        """True if bind will refuse the unbound pod, and free its claims, should they be what this pod holds."""
+        outranks = unbound.attributes.priority > pod.attributes.priority
+        keeps_devices = any(hold.keeps_devices for hold in self._nominated.of(pod.uid).values())
+        return keeps_devices and not (outranks or self._nominated.of(unbound.uid))
+
+    def price_hold(self, pod: Pod, node_info: NodeInfo, keeps_devices: bool = False) -> PodInfo:
         """What the pod may take on the node once those who are leaving have gone.
 
         If that cannot be worked out in time, the hold is not `priced`, and takes the whole node meanwhile.
@@ -133,18 +192,21 @@ class Evaluators:
         except ClaimMissing:
             claims = []
         planner, deadline = self.planner(pod, claims), self.deadline(_HOLD_SECONDS)
-        node_info = self.with_nominated_pods(pod, [node_info])[0]
-        node_info = node_info.after_removing(planner.leaving(node_info))
+        node_info = planner.once_left(self.with_nominated_pods(pod, [node_info])[0])
         try:
             outcomes = planner.evaluator.estimates([node_info], deadline)[0]
             cost = planner.evaluator.verdict(node_info, deadline).cost
         except OutOfTime:
             whole = {name: amount for name, amount in node_info.node.allocatable.items() if quantity.is_compute(name)}
-            return PodInfo(pod, node_info.node.name, whole, footprint.requested(pod.resources), "held", priced=False)
+            hold = PodInfo(pod, node_info.node.name, whole, footprint.requested(pod.resources), "held", priced=False)
+            earlier = self._nominated.of(pod.uid).get(hold.node)
+            return earlier if earlier and earlier.pod.resources is pod.resources else hold
         total = quantity.largest((cost.total, *(option.cost.total for option in outcomes if not option.reason)))
         existing = [result for claim in claims for result in claim.results or ()]
         results = tuple(allocated.result for allocated in cost.allocated if allocated.result not in existing)
-        return PodInfo(pod, node_info.node.name, total, cost.requested, "held", cost.devices, results)
+        hold = PodInfo(pod, node_info.node.name, total, cost.requested, "held", cost.devices, results)
+        hold.keeps_devices = keeps_devices and bool(results)
+        return hold
 
     def with_nominated_pods(self, pod: Pod, node_infos: list[NodeInfo]) -> list[NodeInfo]:
         """The nodes as this pod finds them: with others' holds, without itself and, for a daemon, the reserve."""

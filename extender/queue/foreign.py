@@ -35,11 +35,11 @@ class ForeignNominations:
         return pod.attributes.scheduler in self.own_schedulers
 
     def note_own(self, pod: Pod) -> None:
-        """A verb has been called for this pod."""
-        if pod.attributes.scheduler not in self.own_schedulers:
+        """A verb has been called for this pod. If its scheduler is new to us, every waiting pod is looked at again."""
+        if not self.is_own(pod):
             self.own_schedulers.add(pod.attributes.scheduler)
-            for uid in list(self._by_pod):
-                self.observe(uid, self._cluster.pods.items.get(uid))
+            for uid in list(self._cluster.unbound):
+                self._cluster.pending_changed(uid, self._cluster.pods.items[uid])
 
     def observe(self, uid: str, pod: Pod | None) -> None:
         """None stands for a pod that waits no more."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from extender.cache.cluster import Cluster
+from extender.queue.leaving import LeavingPods
 from policy.model import quantity
 from policy.model.pods import Pod
 from policy.placement.node_info import PodInfo
@@ -17,19 +18,7 @@ class NominatedPods:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._by_pod: dict[str, dict[str, PodInfo]] = {}
-        self._victims: dict[str, tuple[str, ...]] = {}
-
-    @property
-    def evicting(self) -> list[str]:
-        """The UIDs of pods that we have evicted or are about to, although the watch may not show it."""
-        return [victim for victims in self._victims.values() for victim in victims]
-
-    def set_evicting(self, uid: str, victims: tuple[str, ...]) -> None:
-        spared = {*self._victims.pop(uid, ())}.difference(victims)
-        if victims:
-            self._victims[uid] = victims
-        for pod_info in filter(None, map(self._cluster.ledger.pod_infos.get, spared)):
-            self._cluster.dirty_nodes.add(pod_info.node)  # Another pod may have counted on its going.
+        self.leaving = LeavingPods(cluster)
 
     def of(self, uid: str) -> dict[str, PodInfo]:
         return self._by_pod.get(uid, {})

@@ -21,6 +21,7 @@ from extender.queue.search import NodeSearch
 from extender.queue.shapes import Place, Shape, ShapeGroups
 from policy.devices.pools import OutOfTime
 from policy.model.claims import Claim, ClaimKey
+from policy.model.pending import PlanRecord
 from policy.model.pods import Pod
 from policy.placement.verdict import OUR_SUMMARY
 from policy.queue import actions, events
@@ -32,7 +33,7 @@ MAX_PODS = 20_000
 """Further pods are left to the scheduler's own retries."""
 _FAILED_CALL = re.compile(r'Post "[^"]*/(filter|preempt|bind)"|dra-extender (is|has) ')
 _REPRICE_SECONDS = 0.05
-_ENLISTING = (events.Rejected, events.Delegated, events.Vetoed, events.Resumed)
+_ENLISTING = (events.Rejected, events.Delegated, events.Vetoed, events.Resumed, events.LacksDevices)
 
 log = structlog.get_logger()
 
@@ -59,7 +60,11 @@ class PendingPods:
         self._due: WorkQueue[str] = WorkQueue(cluster.dirty_nodes.wakeup, clock)
         self.foreign = ForeignNominations(cluster, clock, self._update_foreign_hold)
         self._standing_by = False
+        self._outranks_nobody = -math.inf
+        """The highest priority of a pod that lacks devices, and that we left alone as no running pod has a lower."""
         cluster.pending_changed.add(self._pod_changed)
+        cluster.pods.changed.add(self._look_for_new_victim)
+        cluster.policy_changed.add(self._enlist_for_devices)
 
     @property
     def queued(self) -> Mapping[str, QueuedPod]:
@@ -86,13 +91,13 @@ class PendingPods:
             self._queued[uid] = new
             self._due.set_timer(uid, actions.due_at(new, now))
             self._update_hold(uid, old, new)
-            if (new.phase, new.observed.needs) != (old.phase, old.observed.needs):
+            if (new.phase, new.observed.needs, new.for_devices) != (old.phase, old.observed.needs, old.for_devices):
                 self._shapes.set(self._order(uid), self._shape(uid, new))
             newly_held = new.held_node and new.held_node not in old.held_nodes
             if newly_held and not isinstance(event, events.NodeFound):  # Its room is not free yet.
                 self._share_room(uid)
             if new.victims_room and not new.held_nodes:
-                self.apply(uid, events.RoomLost(any(map(self._has_left, new.victims_room.victims))))
+                self._lose_room(uid, old, new.victims_room)
 
     def forget(self, uid: str) -> None:
         self.refusals.forget(uid)
@@ -109,7 +114,7 @@ class PendingPods:
     def resume(self) -> None:
         """Takes over the pods that an earlier process or leader left waiting, and the room held for them."""
         self.stand_by()
-        self._standing_by = False
+        self._standing_by, self._outranks_nobody = False, -math.inf
         lowest = min(self.cluster.ledger.priorities, default=math.inf)
         for uid in sorted(self.cluster.unbound, key=self._order):
             pod = self.cluster.pods.items[uid]
@@ -122,7 +127,7 @@ class PendingPods:
                 if status and (status.plan or nominated or interrupted or OUR_SUMMARY.search(failure)):
                     self._resume(pod, status.plan.victims if status.plan else ())
                 else:
-                    self.foreign.observe(uid, pod)
+                    self._pod_changed(uid, pod)
 
     @contextmanager
     def occupied(self, uid: str) -> Iterator[None]:
@@ -176,11 +181,18 @@ class PendingPods:
     async def offer_changed_nodes(self, uid: str) -> None:
         """Tells the pod of those nodes changed in this round that could still serve a pod of its shape."""
         group, pod = self._shapes.of(uid), self.cluster.pods.items.get(uid)
-        if not (group and group.nodes and pod) or self._queued[uid].offer.rules_out(group.nodes):
+        if not (group and pod):
+            return
+        queued, ahead = self._queued[uid], self._queued.get(group.before(self._order(uid)))
+        if queued.for_devices and queued.changed is None and ahead and ahead.has_searched_in_vain:
+            self.apply(uid, events.LikeAnother())
+        if not group.nodes or queued.ignores(group.nodes):
             return
         # A node that has changed again comes back in the next round, where the first member gets it first.
         nodes = [node for node in group.nodes if not (group.woken and node in self.cluster.dirty_nodes)]
-        useful = await NodeSearch(self.evaluators, pod, QueuedPod()).from_first_useful(nodes)
+        useful = await NodeSearch(self.evaluators, pod, QueuedPod(for_devices=queued.for_devices)).from_first_useful(
+            nodes
+        )
         if self._shapes.of(uid) is group:  # Otherwise it has changed meanwhile, and no longer speaks for the others.
             group.nodes, group.woken = useful, True
             self.apply(uid, events.NodesChanged(frozenset(useful)))
@@ -200,7 +212,8 @@ class PendingPods:
         pod = self.cluster.pods.items.get(uid)
         with suppress(ClaimMissing):
             if pod and queued.phase is Phase.UNSCHEDULABLE and uid not in self.refusals:
-                return shapes.shape_of(pod, self.evaluators.claims_of(pod))
+                shape = shapes.shape_of(pod, self.evaluators.claims_of(pod))
+                return shape and shape._replace(parts=(shape.parts, queued.for_devices))
         return None
 
     def _pod_changed(self, uid: str, pod: Pod | None) -> None:
@@ -214,6 +227,29 @@ class PendingPods:
             self.apply(uid, events.Bound())
         else:
             self._remove(uid)
+        if pod and pod.pending and pod.pending.lacks_devices:
+            self._consider_devices(pod)
+
+    def _consider_devices(self, pod: Pod) -> None:
+        """The scheduler never calls us about a pod for which it finds no free devices, so the watch has to do."""
+        queued, priority = self._queued.get(pod.uid), pod.attributes.priority
+        if (queued and queued.for_devices) or not (queued or self.foreign.is_own(pod)):
+            return
+        if pod.attributes.preempts and self.evaluators.may_preempt_for_devices(pod):
+            if priority > min(self.cluster.ledger.priorities, default=priority):
+                self.apply(pod.uid, events.LacksDevices())
+            else:
+                self._outranks_nobody = max(self._outranks_nobody, priority)
+
+    def _look_for_new_victim(self, old: Pod | None, new: Pod | None) -> None:
+        if new and new.attributes.priority < self._outranks_nobody and new.uid in self.cluster.ledger.pod_infos:
+            self._enlist_for_devices()
+
+    def _enlist_for_devices(self) -> None:
+        self._outranks_nobody = -math.inf
+        for pod in map(self.cluster.pods.items.__getitem__, list(self.cluster.unbound)):
+            if pod.pending and pod.pending.lacks_devices:
+                self._consider_devices(pod)
 
     def _observe(self, pod: Pod) -> ObservedPod:
         if not (status := pod.pending):
@@ -230,15 +266,21 @@ class PendingPods:
         terminating = tuple(uid for uid in victims if uid in present and present[uid].pod.terminating)
         gone = tuple(uid for uid in victims if uid not in present)
         self.apply(pod.uid, events.Resumed(self._observe(pod), terminating, gone))
+        if pod.pending and (pod.pending.lacks_devices or victims) and self.evaluators.may_preempt_for_devices(pod):
+            self.apply(pod.uid, events.LacksDevices())
         if (queued := self._queued.get(pod.uid)) and queued.holds_room:
             with suppress(OutOfTime):  # The room stays held until the pod's first search.
                 plan = NodeSearch(self.evaluators, pod, queued).plan(queued.node, self.evaluators.deadline())
                 if not plan or not {victim.uid for victim in plan.victims} <= set(queued.preemption.victims):
                     self.apply(pod.uid, events.PlanInvalid())
 
-    def _has_left(self, uid: str) -> bool:
-        pod_info = self.cluster.ledger.pod_infos.get(uid)
-        return not pod_info or pod_info.pod.terminating
+    def _lose_room(self, uid: str, old: QueuedPod, room: PlanRecord) -> None:
+        placed, pod, refused = self.cluster.ledger.pod_infos, self.cluster.pods.items.get(uid), False
+        if pod and old.for_devices and old.nomination and self.clock() < old.deadline:
+            with suppress(OutOfTime):
+                refused = NodeSearch(self.evaluators, pod, old).fits(room.node, self.evaluators.deadline())
+        evicted = any(victim not in placed or placed[victim].pod.terminating for victim in room.victims)
+        self.apply(uid, events.RoomLost(evicted, refused))
 
     def _hear_of_changes(self, wanted: bool) -> None:
         """On a busy cluster nodes change all the time, which matters only while a pod waits."""
@@ -248,16 +290,17 @@ class PendingPods:
         if self._queued.pop(uid, None):
             self._due.discard(uid)
             self._shapes.discard(uid)
-            self.nominated.set_evicting(uid, ())
+            self.nominated.leaving.set(uid, ())
             self.nominated.set(uid, ())
             self._hear_of_changes(bool(self._queued))
 
     def _update_hold(self, uid: str, old: QueuedPod, new: QueuedPod) -> None:
         if new.evicting != old.evicting:
-            self.nominated.set_evicting(uid, new.evicting)
+            self.nominated.leaving.set(uid, new.evicting)
         # Once its victims have gone, the pod may get other devices than we foresaw.
         nominated = new.phase is Phase.NOMINATED and old.phase is not Phase.NOMINATED
-        if new.held_nodes != old.held_nodes or nominated or new.observed.needs != old.observed.needs:
+        changed = new.observed.needs != old.observed.needs or (new.search and not old.search)
+        if new.held_nodes != old.held_nodes or nominated or changed:
             self._hold(uid, new.held_nodes)
 
     def _update_foreign_hold(self, uid: str) -> None:
@@ -270,7 +313,8 @@ class PendingPods:
     def _hold(self, uid: str, nodes: Iterable[str]) -> None:
         pod = self.cluster.pods.items.get(uid)
         node_infos = filter(None, map(self.cluster.ledger.node_infos.get, nodes))
-        self.nominated.set(uid, [self.evaluators.price_hold(pod, info) for info in node_infos] if pod else [])
+        keeps_devices = uid in self._queued and self.cluster.policy.preempts_for_devices
+        self.nominated.set(uid, [self.evaluators.price_hold(pod, n, keeps_devices) for n in node_infos] if pod else [])
         if not all(hold.priced for hold in self.nominated.of(uid).values()):
             self._due.wakeup.set()
 

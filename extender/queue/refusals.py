@@ -16,6 +16,7 @@ from policy.placement.verdict import Outcomes, Reason, Verdict
 MAX_PODS = 10_000
 MAX_PER_POD = 256
 FREE_RETRIES = 3
+_SEEN_BY_FILTER = (Reason.SHARED_CLAIM, Reason.UNREADABLE, Reason.DEVICES_HELD)
 
 
 class _Refusal(NamedTuple):
@@ -45,7 +46,7 @@ class Refusals:
     def record(
         self, pod: Pod, claims: Sequence[Claim], node_info: NodeInfo, outcomes: Outcomes, verdict: Verdict
     ) -> None:
-        if not claims or verdict.reason in (Reason.SHARED_CLAIM, Reason.UNREADABLE):  # Filter sees these for itself.
+        if not claims or verdict.reason in _SEEN_BY_FILTER:
             return
         history = self._by_pod.setdefault(pod.uid, _History())
         if verdict.reason in (Reason.DEVICE_UNHEALTHY, Reason.NO_DEVICES) and history.retries < FREE_RETRIES:

@@ -49,6 +49,11 @@ class ShapeGroup:
     woken: bool = False
     """A member has heard of them."""
 
+    def before(self, place: Place) -> str:
+        """The UID of the member ahead of this one, or ""."""
+        index = bisect_left(self.members, place)
+        return self.members[index - 1].uid if index else ""
+
     def turns(self) -> Iterator[Place]:
         """Members may come and go between two turns."""
         index = 0

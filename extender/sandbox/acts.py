@@ -1,10 +1,11 @@
-"""The demo's three acts. Every figure shown is read back from the API server."""
+"""The demo's four acts. Every figure shown is read back from the API server."""
 
 import asyncio
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from extender.kube import api as calls
 from extender.sandbox import client as sandbox_client
@@ -16,7 +17,9 @@ from policy.model.fields import Json
 STOCK, OURS = "stock", "dra-extender"
 MIRRORED = "mirrored"
 _NODES, _CPUS, _PODS, _SIZE = 10, 16, 40, 4
+_GPUS, _NOTEBOOKS = 4, 6
 _CPU, _GPU = "dra.cpu", "gpu.nvidia.com"
+POLICY = {"version": 1, "scoring": {"pack": [_GPU]}, "preemption": {"devices": True}}
 _QUIET_SECONDS = 2.5
 _REJECTED = "nodes are available"
 
@@ -29,6 +32,7 @@ async def perform(kubeconfig: str, say: Callable[[str], None], table: Table, web
         demo = _Demo(Client(api), say, table)
         await demo.overcommit()
         await demo.failing_gpu()
+        await demo.urgent_job()
         if webhook:
             await demo.mirror(webhook)
 
@@ -62,7 +66,7 @@ class _Demo:
     async def mirror(self, webhook: Json) -> None:
         client = self.client
         self.say("")
-        self.say("Act 3. The stock scheduler gets the same burst again, with no extender, but through our webhook.")
+        self.say("Act 4. The stock scheduler gets the same burst again, with no extender, but through our webhook.")
         metadata = {"name": MIRRORED, "namespace": MIRRORED}
         await client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": MIRRORED}})
         template = objects.template("cpus", objects.request(_CPU, _SIZE), namespace=MIRRORED)
@@ -141,6 +145,37 @@ class _Demo:
         await until(lambda: self._is_gone(claim), "the claim to be deleted")
         self.say("  trainer-1 is deleted, and the report goes with it.")
         await self._gpu_pod("trainer-2")
+
+    async def urgent_job(self) -> None:
+        client, nodes = self.client, [f"gpus-{n}" for n in range(3)]
+        self.say("")
+        self.say(
+            f"Act 3. {len(nodes)} nodes have {_GPUS} GPUs each, and {_NOTEBOOKS} low-priority notebooks take one each."
+        )
+        devices = [objects.device(f"gpu-{n}") for n in range(_GPUS)]
+        priority = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}}
+        await client.create_all([priority | {"value": 1000}, objects.template("gpus", objects.request(_GPU, _GPUS))])
+        await client.create_all(objects.node(name, labels={"pool": "gpus"}) for name in nodes)
+        await client.create_all(objects.resource_slice(name, _GPU, devices) for name in nodes)
+        where: Json = {"scheduler": OURS, "nodeSelector": {"pool": "gpus"}}
+        notebooks = [f"notebook-{n}" for n in range(_NOTEBOOKS)]
+        await client.create_all(objects.pod(name, templates=["gpu"], **where) for name in notebooks)
+        used = Counter([(await client.bound(name))["spec"]["nodeName"] for name in notebooks])
+        self.say(f"  dra-extender packs them: {', '.join(f'{used[name]} on {name}' for name in nodes)}.")
+        for name in ("urgent-1", "urgent-2"):
+            await client.create(objects.pod(name, templates=["gpus"], priorityClassName="urgent", **where))
+            evicted: set[str] = set()
+            pod = await until(partial(self._bound_once_victims_end, name, evicted), f"pod {name} to be bound")
+            self.say(f"  {name} needs {_GPUS}, evicts {len(evicted)} notebooks, and gets {pod['spec']['nodeName']}.")
+
+    async def _bound_once_victims_end(self, name: str, evicted: set[str]) -> Json | None:
+        """Plays the kubelet, which stops an evicted pod."""
+        for pod in await self.client.all(kinds.POD, "default"):
+            if "deletionTimestamp" in pod["metadata"]:
+                evicted.add(pod["metadata"]["name"])
+                await self.client.delete(pod)
+        pod = await self.client.pod(name)
+        return pod if pod["spec"].get("nodeName") else None
 
     async def _gpu_pod(self, name: str) -> tuple[Json, str]:
         await self.client.create(objects.pod(name, templates=["gpu"], scheduler=OURS))

@@ -70,7 +70,8 @@ async def _after_rivals(
 async def prioritize(context: Context, args: ExtenderArgs) -> list[Json]:
     context.require_ready()
     result = _just_filtered(context, args) or assess(context, args, await context.claims_of(args.pod))
-    points = scoring.scores(result.node_infos, result.verdicts, context.cluster.policy.scoring)
+    policy = context.cluster.policy
+    points = scoring.scores(result.node_infos, result.verdicts, policy.scoring, policy.packed_drivers)
     unknown = _unknown_names(args, result)
     return wire.prioritize_reply(result.names + unknown, points + [0] * len(unknown))
 

@@ -146,6 +146,7 @@ MEMBERS: dict[str, dict[str, str]] = {
         "crowding": "rivals_of",
         "await_landing": "wait_for_bind",
     },
+    "extender.queue.nominated:NominatedPods": {"evicting": "leaving.uids", "set_evicting": "leaving.set"},
     "extender.queue.pending:PendingPods": {
         "holds": "nominated",
         "deadline": "evaluators.deadline",

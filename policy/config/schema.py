@@ -121,6 +121,7 @@ class Scoring(Section):
 
     strategy: Literal["LeastAllocated", "MostAllocated"] = "LeastAllocated"
     resources: Annotated[dict[Resource, Annotated[int, Field(ge=0, le=100)]], _BY_RESOURCE] = {"cpu": 1, "memory": 1}
+    pack: list[Name] = []
 
     @pydantic.field_validator("resources")
     @classmethod
@@ -138,9 +139,10 @@ class Health(Section):
 
 
 class Preemption(Section):
-    """Whether we evict, and whose pods besides those of the preemptor's own scheduler."""
+    """Whether we evict, for what, and whose pods besides those of the preemptor's own scheduler."""
 
     enabled: bool = True
+    devices: bool = False
     victim_schedulers: list[Name] = []
 
 

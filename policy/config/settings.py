@@ -39,6 +39,8 @@ class Policy:
     class_names: dict[str, str]
     """Quota's name for each DeviceClass."""
     victim_schedulers: frozenset[str] = frozenset()
+    preempts_for_devices: bool = False
+    packed_drivers: frozenset[str] = frozenset()
 
 
 def parse_policy(content: bytes = b"version: 1") -> Policy:
@@ -55,6 +57,8 @@ def parse_policy(content: bytes = b"version: 1") -> Policy:
         file.quota.enforce,
         {name: mapping.name for mapping in mappings for name in mapping.device_class_names},
         frozenset(file.preemption.victim_schedulers),
+        file.preemption.enabled and file.preemption.devices,
+        frozenset(file.scoring.pack),
     )
 
 

@@ -58,6 +58,7 @@ class Consumer(NamedTuple):
     name: str
     uid: str
     is_group: bool = False
+    is_pod: bool = True
 
 
 @dataclass(slots=True)
@@ -101,11 +102,13 @@ def parse_claim(raw: Json) -> Claim:
         claim.results = tuple([_result(result, claim.spec) for result in results])
         claim.reach = matching.parse_node_selector(fields.section(allocation, "nodeSelector"))
         claim.statuses = tuple(map(_device_status, fields.sections(status, "devices")))
-    consumers = fields.sections(status, "reservedFor")
-    claim.consumers = tuple(
-        [Consumer(fields.text(c, "name"), fields.text(c, "uid"), c.get("resource") == "podgroups") for c in consumers]
-    )
+    claim.consumers = tuple([_consumer(item) for item in fields.sections(status, "reservedFor")])
     return claim
+
+
+def _consumer(raw: Json) -> Consumer:
+    resource = raw.get("resource") or "pods"
+    return Consumer(fields.text(raw, "name"), fields.text(raw, "uid"), resource == "podgroups", resource == "pods")
 
 
 def _result(raw: Json, spec: ClaimSpec) -> DeviceResult:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from policy.model import claims, classes, fields, limits, nodes, pods, requests, slices
+from policy.model import claims, classes, fields, limits, nodes, pods, requests, slices, topology
 from policy.model.fields import Json
 
 RESOURCE_GROUP = "resource.k8s.io"
@@ -39,5 +39,11 @@ SLICE = Kind("ResourceSlice", RESOURCE_GROUP, "resourceslices", _name, slices.pa
 CLAIM = Kind("ResourceClaim", RESOURCE_GROUP, "resourceclaims", _full_name, claims.parse_claim)
 TEMPLATE = Kind("ResourceClaimTemplate", RESOURCE_GROUP, "resourceclaimtemplates", _full_name, requests.parse_template)
 
-BY_NAME = {k.name: k for k in (NODE, CLASS, TAINT_RULE, SLICE, TEMPLATE, CLAIM, QUOTA, BUDGET, POD)}
+NAMESPACE = Kind("Namespace", "", "namespaces", _name, topology.parse_namespace)
+VOLUME = Kind("PersistentVolume", "", "persistentvolumes", _name, topology.parse_volume)
+VOLUME_CLAIM = Kind("PersistentVolumeClaim", "", "persistentvolumeclaims", _full_name, topology.parse_volume_claim)
+FOR_OTHER_FILTERS = (NAMESPACE, VOLUME, VOLUME_CLAIM)
+"""Only the scheduler's other filters need these, so we do without any that we may not read."""
+
+BY_NAME = {k.name: k for k in (*FOR_OTHER_FILTERS, NODE, CLASS, TAINT_RULE, SLICE, TEMPLATE, CLAIM, QUOTA, BUDGET, POD)}
 """Any order gives the same ledger; this one charges each pod only once."""

@@ -19,6 +19,10 @@ class Node(NamedTuple):
     labels: dict[str, str]
     taints: tuple[Taint, ...]
 
+    @property
+    def is_cordoned(self) -> bool:
+        return _CORDON in self.taints
+
 
 def parse_node(raw: Json) -> Node:
     metadata, spec, status = (fields.section(raw, key) for key in ("metadata", "spec", "status"))

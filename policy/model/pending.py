@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from policy.model import fields, matching
+from policy.model import fields, matching, topology
 from policy.model.fields import Json
 from policy.model.matching import NodeSelector, Selector, Toleration
 from policy.model.nodes import Node
+from policy.model.topology import PodTerm, Spread
 
 PLAN_CONDITION = "dra-extender/PreemptionPlanned"
+_CONSTRAINTS = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -20,12 +22,16 @@ class Constraints:
     tolerations: tuple[Toleration, ...]
     affinity_selectors: tuple[Selector, ...]
     """Required pod affinity: evicting a pod that one of these selects could cost us the node."""
+    pod_affinity: tuple[PodTerm, ...] = ()
+    spread: tuple[Spread, ...] = ()
 
     def admit(self, node: Node) -> bool:
-        return (
-            matching.selects(self.labels, node.labels)
-            and matching.selects_node(self.affinity, node.name, node.labels)
-            and not matching.untolerated(node.taints, self.tolerations)
+        return self.select(node) and not matching.untolerated(node.taints, self.tolerations)
+
+    def select(self, node: Node) -> bool:
+        """By the selector and the node affinity alone."""
+        return matching.selects(self.labels, node.labels) and matching.selects_node(
+            self.affinity, node.name, node.labels
         )
 
 
@@ -51,6 +57,11 @@ class Pending(NamedTuple):
     volumes: tuple[str, ...] = ()
     """The names of its PersistentVolumeClaims."""
 
+    @property
+    def lacks_devices(self) -> bool:
+        """The scheduler has found a node that would do but for its devices, at once or in its own preemption."""
+        return "cannot allocate all claims" in (self.failure or "")
+
 
 def parse_pending(spec: Json, status: Json, name: str = "") -> Pending:
     failure = plan = None
@@ -61,7 +72,7 @@ def parse_pending(spec: Json, status: Json, name: str = "") -> Pending:
         elif state == (PLAN_CONDITION, "True"):
             node, _, victims = fields.text(condition, "message").removeprefix("node=").partition(" victims=")
             plan = PlanRecord(node, tuple(filter(None, victims.split(","))))
-    constraints = _parse_constraints({k: spec.get(k) for k in ("nodeSelector", "affinity", "tolerations")})
+    constraints = _parse_constraints({k: spec.get(k) for k in _CONSTRAINTS})
     return Pending(constraints, fields.text(status, "nominatedNodeName"), failure, plan, _volumes(spec, name))
 
 
@@ -77,12 +88,13 @@ def _volumes(spec: Json, pod_name: str) -> tuple[str, ...]:
 
 @fields.shared(1024)
 def _parse_constraints(raw: Json) -> Constraints:
-    required = "requiredDuringSchedulingIgnoredDuringExecution"
     affinity = fields.section(raw, "affinity")
-    affinity_selectors = fields.sections(fields.section(affinity, "podAffinity"), required)
+    terms = topology.parse_terms(fields.section(affinity, "podAffinity"))
     return Constraints(
         matching.parse_equalities(raw, "nodeSelector"),
-        matching.parse_node_selector(fields.section(fields.section(affinity, "nodeAffinity"), required)),
+        matching.parse_node_selector(fields.section(fields.section(affinity, "nodeAffinity"), topology.REQUIRED)),
         matching.parse_tolerations(raw),
-        tuple(matching.parse_selector(fields.section(term, "labelSelector")) for term in affinity_selectors),
+        tuple(term.selector or () for term in terms),
+        terms,
+        topology.parse_spread(raw),
     )

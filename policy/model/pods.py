@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from sys import intern
 from typing import NamedTuple
 
-from policy.model import claim_statuses, fields, pending, pod_resources
+from policy.model import claim_statuses, fields, pending, pod_resources, topology
 from policy.model.claim_statuses import ClaimStatus
 from policy.model.claims import Claim, ClaimKey, Consumer
 from policy.model.fields import Json
 from policy.model.pending import Pending
 from policy.model.pod_resources import PodResources, StatusResources
+from policy.model.topology import HostPort, PodTerm
 
 EXTENDED = ""
 """The alias of the claim that the scheduler makes for extended resources: no container can name it."""
@@ -36,7 +37,7 @@ class HealthReport(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PodAttributes:
-    """What preemption, quota and the reserve ask about a pod. Replicas share them."""
+    """What preemption, quota, the reserve and other pods' placement ask about a pod. Replicas share them."""
 
     labels: dict[str, str]
     scheduler: str
@@ -49,6 +50,8 @@ class PodAttributes:
     crosses_namespaces: bool
     group: str = ""
     """The name of its PodGroup."""
+    ports: tuple[HostPort, ...] = ()
+    anti_affinity: tuple[PodTerm, ...] = ()
 
 
 @dataclass(slots=True)
@@ -159,6 +162,8 @@ def _attributes(metadata: Json, spec: Json, annotations: Json) -> PodAttributes:
             "deadline": spec.get("activeDeadlineSeconds") is not None,
             "crosses": "affinity" in spec and _crosses_namespaces(fields.section(spec, "affinity")),
             "schedulingGroup": spec.get("schedulingGroup"),
+            "ports": topology.container_ports(spec),
+            "repels": fields.section(spec, "affinity").get("podAntiAffinity"),
         }
     )
 
@@ -176,6 +181,8 @@ def _parse_attributes(raw: Json) -> PodAttributes:
         raw["deadline"],
         raw["crosses"],
         fields.text(fields.section(raw, "schedulingGroup"), "podGroupName"),
+        topology.parse_ports(raw),
+        topology.parse_terms(fields.section(raw, "repels")),
     )
 
 

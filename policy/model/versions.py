@@ -6,7 +6,9 @@ from policy.model.fields import Json, Malformed
 _DRA = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta1")
 _APPS = ("apps/v1", "apps/v1beta2", "apps/v1beta1", "extensions/v1beta1")
 KNOWN = {
-    **dict.fromkeys(("Node", "Pod", "ResourceQuota"), ("v1",)),
+    **dict.fromkeys(
+        ("Node", "Pod", "ResourceQuota", "Namespace", "PersistentVolume", "PersistentVolumeClaim"), ("v1",)
+    ),
     **dict.fromkeys(("DeviceClass", "ResourceSlice", "ResourceClaim", "ResourceClaimTemplate"), _DRA),
     **dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"), _APPS),
     "DeviceTaintRule": (*_DRA, "resource.k8s.io/v1alpha3"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from policy.model import fields, kinds
+from policy.model import fields, kinds, topology
 from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
 
@@ -60,7 +60,7 @@ def pod_of(workload: Json) -> Json:
 
 
 def admit(pod: Json, classes: Mapping[tuple[str, str], Json]) -> Json:
-    """What the Priority and RuntimeClass admission plugins would fill in. `classes` is by kind and name."""
+    """What the API server, with its Priority and RuntimeClass plugins, would fill in. `classes` is by kind and name."""
     spec = fields.section(pod, "spec")
     if not spec.get("containers"):
         raise Malformed("spec.containers: is required")
@@ -74,6 +74,9 @@ def admit(pod: Json, classes: Mapping[tuple[str, str], Json]) -> Json:
             "nodeSelector": fields.section(scheduling, "nodeSelector") | fields.section(spec, "nodeSelector"),
             "tolerations": fields.sections(scheduling, "tolerations") + fields.sections(spec, "tolerations"),
         }
+    if affinity := fields.section(spec, "affinity"):
+        labels = fields.section(fields.section(pod, "metadata"), "labels")
+        spec = spec | {"affinity": topology.with_label_keys(affinity, labels)}
     return pod | {"spec": added | spec}
 
 

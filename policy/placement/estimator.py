@@ -6,6 +6,7 @@ from typing import NamedTuple
 from policy.accounting.charges import Find
 from policy.devices.allocator import AllocatedDevice, Solution
 from policy.devices.pools import Expired
+from policy.devices.supply import Supply
 from policy.model import matching
 from policy.model.caches import BoundedDict
 from policy.model.claims import Claim
@@ -60,6 +61,13 @@ class CostEstimator:
                 estimates = [self._within_reach(claim, *pair) for pair in zip(node_infos, estimates, strict=True)]
         return estimates
 
+    def supplies(self, node_info: NodeInfo, expired: Expired) -> list[list[Supply]]:
+        return self._forecasts.supplies(node_info, expired)
+
+    def lacks(self, node_info: NodeInfo, expired: Expired) -> bool:
+        """True if counting alone shows that the node has too few free devices."""
+        return any(all(supply.lacking for supply in options) for options in self.supplies(node_info, expired))
+
     def _within_reach(self, claim: Claim, node_info: NodeInfo, outcomes: Outcomes) -> Outcomes:
         if matching.selects_node(claim.reach, node_info.node.name, node_info.node.labels):
             return outcomes
@@ -70,6 +78,7 @@ class CostEstimator:
         options = [self._price(node_forecast, solution) for solution in node_forecast.solutions]
         if node_forecast.open:
             options.append(least := self._price(node_forecast, node_forecast.fallback))
+            least.cost.is_guess = True
             least.cost.allocated = tuple(device for line in self._allocated for device in line.allocated)
         if not options:
             obstacle = self._price(node_forecast, node_forecast.fallback)

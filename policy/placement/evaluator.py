@@ -1,6 +1,6 @@
 """The one verdict that filter, bind, explain, waking and preemption all use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from policy.accounting.quota import QuotaLine
@@ -28,6 +28,8 @@ class Evaluator:
     """Nodes on which bind has seen the allocator's real pick, which then replaces the forecast."""
     passes_when_late: bool = False
     """Instead of OutOfTime, the claims cost nothing. That is for filter alone, as bind decides after it."""
+    held_devices: Callable[[NodeInfo, Expired], str] | None = None
+    """Says whose held devices the pod would take on a node, if anyone's."""
 
     def verdicts(self, node_infos: Sequence[NodeInfo], expired: Expired = never) -> list[Verdict]:
         """Where the pick is uncertain, a node passes if any possible pick fits."""
@@ -51,10 +53,17 @@ class Evaluator:
                 self.known.get(node_info.node.name, outcomes)
                 for node_info, outcomes in zip(node_infos, estimates, strict=True)
             ]
+        if self.held_devices:
+            estimates = [self._unless_held(*pair, expired) for pair in zip(node_infos, estimates, strict=True)]
         if self.quota_lines:
             allowed = {outcomes: self._within_quota(outcomes) for outcomes in set(estimates)}
             estimates = [allowed[outcomes] for outcomes in estimates]
         return estimates
+
+    def _unless_held(self, node_info: NodeInfo, outcomes: Outcomes, expired: Expired) -> Outcomes:
+        if outcomes[0].reason or not (self.held_devices and (detail := self.held_devices(node_info, expired))):
+            return outcomes
+        return (verdict.refuse(outcomes[0].cost, Reason.DEVICES_HELD, detail),)
 
     def _within_quota(self, outcomes: Outcomes) -> Outcomes:
         options = []

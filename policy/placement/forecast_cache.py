@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from cachetools import FIFOCache
 
-from policy.devices import forecast
+from policy.devices import forecast, supply
 from policy.devices.allocator import AllocatedDevice, Solution
 from policy.devices.forecast import Forecaster
 from policy.devices.pools import Expired, Match, OutOfTime, match_in_process
+from policy.devices.supply import Supply
 from policy.model.caches import BoundedDict
 from policy.model.classes import DeviceClass
 from policy.model.requests import MAX_ALTERNATIVES, ClaimSpec, Request
@@ -76,6 +77,15 @@ class ForecastCache:
         alike, searched = self._by_layout.get, self._by_generation.get
         forecast = self._forecast_or_open if late_is_open else self._forecast
         return [alike(n.layout) or searched(n.generation) or forecast(n, expired) for n in node_infos]
+
+    def supplies(self, node_info: NodeInfo, expired: Expired) -> list[list[Supply]]:
+        """For each request, that of each alternative. They are of the real devices, whatever the node's copy says."""
+        slice_infos = node_info.node_devices.slice_infos
+        return [
+            [supply.count(request, self._classes, slice_infos, expired, self._match) for request in options]
+            for spec in (() if self._too_large else self._wanted(node_info)[1])
+            for options in spec.requests
+        ]
 
     def needs_no_search(self, node_info: NodeInfo) -> bool:
         """False also for a layout that has not been forecast yet."""

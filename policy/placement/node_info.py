@@ -52,6 +52,8 @@ class PodInfo:
     """Its total without a Deferred resize, which the kubelet grants only once there is room."""
     priced: bool = True
     """False for a hold whose claims there has not yet been time to price."""
+    keeps_devices: bool = False
+    """True for a hold that keeps other pods off the devices in `results`."""
 
     @property
     def hidden(self) -> Amounts:
@@ -88,6 +90,8 @@ class NodeInfo:
     closed: dict[Hashable, str] = field(default_factory=dict)
     """A message for each object on the node that we cannot read. While there is one, nothing fits."""
     hidden: Amounts = field(default_factory=dict)
+    packed: tuple[int, int, int] = (0, 0, 0)
+    """A generation, and how many devices of the packed drivers the node had then, in all and free."""
 
     def add(self, pod_info: PodInfo) -> None:
         """Call `recompute` before `free` or `base_score` is next read."""

@@ -1,8 +1,9 @@
 """Ranks nodes by what they would have left, requests and claims counted together."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from operator import attrgetter
 
+from policy.placement import packing
 from policy.placement.node_info import TOP_SCORE, NodeInfo, Scale, Scoring
 from policy.placement.verdict import PodCost, Verdict
 
@@ -13,11 +14,16 @@ _ROUNDING = 1e-9
 """Keeps a score of exactly 5 from being floored to 4."""
 
 
-def scores(node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring) -> list[int]:
-    """From 0 to 10, and 0 for a node that does not fit.
+def scores(
+    node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring, packed: Collection[str] = ()
+) -> list[int]:
+    """From 0 to 10, and 0 for a node that does not fit. `packed` names the drivers whose devices are packed."""
+    usual = _by_room(node_infos, verdicts, scoring)
+    return packing.scores(node_infos, verdicts, packed, usual) if packed else usual
 
-    Where only some nodes offer Healthy devices, those gain a point and the others lose one.
-    """
+
+def _by_room(node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring) -> list[int]:
+    """Where only some nodes offer Healthy devices, those gain a point and the others lose one."""
     base, sign = (TOP_SCORE + _ROUNDING, -1.0) if scoring.most_allocated else (_ROUNDING, 1.0)
     distinct = set(verdicts)
     if len(distinct) == 1 and not verdicts[0].reason:  # The usual case, and every pod pays for this loop on every node.

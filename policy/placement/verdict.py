@@ -25,6 +25,7 @@ class Reason(StrEnum):
     NO_DEVICES = "NoDevices"
     QUOTA_EXCEEDED = "QuotaExceeded"
     UNREADABLE = "Unreadable"
+    DEVICES_HELD = "DevicesHeld"
 
 
 # The scheduler groups nodes by message and requeues the pod whenever the text changes,
@@ -37,7 +38,10 @@ _SUMMARIES = {
     Reason.DEVICE_UNHEALTHY: "a claimed device is unhealthy",
     Reason.NO_DEVICES: "the claims cannot be allocated here",
     Reason.UNREADABLE: "the node is closed, as an object on it cannot be read",
+    Reason.DEVICES_HELD: "the devices are held for another pod",
 }
+ABOUT_DEVICES = (Reason.NO_DEVICES, Reason.DEVICE_TAINTED, Reason.DEVICE_UNHEALTHY)
+"""The reasons that other devices coming free could take away."""
 UNKNOWN_NODE = "Node not yet in the ledger, counting claims"
 OUR_SUMMARY = re.compile("|".join((", counting claims", *(f"{reason}: " for reason in _SUMMARIES))))
 """Finds a summary in the scheduler's account of why a pod is pending."""
@@ -59,6 +63,8 @@ class PodCost:
     points: dict[Scale, float] = field(default_factory=dict)
     claim_sizes: tuple[int, ...] = ()
     """How many of `allocated` belong to each claim: the allocated claims first, and then the new ones."""
+    is_guess: bool = False
+    """The allocator's pick could not be foreseen, so this is only the least that it could cost."""
 
 
 @dataclass(slots=True, eq=False)

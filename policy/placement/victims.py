@@ -1,49 +1,44 @@
 """Chooses whom to evict so that a pod fits."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
+from policy.accounting import footprint
+from policy.devices import forecast
 from policy.devices.pools import Expired
 from policy.model import matching, quantity
+from policy.model.claims import DeviceResult
 from policy.model.limits import Budget
 from policy.model.pods import Pod
-from policy.model.quantity import Amounts
+from policy.placement import budgets
 from policy.placement.evaluator import Evaluator, never
 from policy.placement.node_info import NodeInfo, PodInfo
-from policy.placement.verdict import PodCost, Reason, Verdict
+from policy.placement.other_filters import MEANINGS, OtherFilters
+from policy.placement.plans import Harm, Plan
+from policy.placement.trial import HoldersOf, Trial
+from policy.placement.verdict import ABOUT_DEVICES, Reason, Verdict
 
-_MAX_ROUNDS = 3
-_PRIORITY_OFFSET = 2**31
-"""Makes every priority positive, so that a further victim always makes a sum worse."""
+__all__ = ["Plan", "Planner"]
 
+_MAX_ORDERS = 4
+"""How many orders of putting back are tried where it matters which devices come free, and not just how many."""
 
-class Plan(NamedTuple):
-    """Whom to evict from one node so that a pod fits."""
-
-    node: str
-    victims: tuple[Pod, ...]
-    leaving: tuple[Pod, ...]
-    """Pods that are on their way out already."""
-    cost: PodCost
-    foreign: int = 0
-    """How many of the victims have another scheduler, which may put their replacements straight back."""
-
-    @property
-    def splits_group(self) -> bool:
-        """It evicts a member of a PodGroup, whose other pods may be useless without it. That is the last resort."""
-        return any(victim.attributes.group for victim in self.victims)
-
-    def rank(self) -> tuple[int, int, int]:
-        """The scheduler's order: the lowest top priority, then the lowest sum, then the fewest."""
-        priorities = [victim.attributes.priority + _PRIORITY_OFFSET for victim in self.victims]
-        return max(priorities, default=-1), sum(priorities), len(priorities)
+_Fits = Callable[[Sequence[PodInfo]], bool]
+"""Says whether the pod fits once these have gone."""
 
 
 @dataclass(frozen=True, slots=True)
 class Planner:
-    """Chooses victims for one pod, as the scheduler's DefaultPreemption would, but within disruption budgets."""
+    """Chooses victims for one pod, as the scheduler's DefaultPreemption would, but within disruption budgets.
+
+    1. Remove the pods that are leaving anyway. If the pod then fits, nobody else need go.
+    2. Remove all who may go. If it still does not fit, there is no plan.
+    3. Put them back one by one, the most important first. Each with whom the pod no longer fits is a victim.
+
+    Each step asks for the whole verdict, so one rule serves amounts and devices.
+    """
 
     pod: Pod
     evaluator: Evaluator
@@ -55,81 +50,214 @@ class Planner:
     """Pods whose removal will come out of the budgets, which do not show that yet."""
     victim_schedulers: Collection[str] = ()
     """Whose pods may go, besides those of the pod's own scheduler."""
+    holders_of: HoldersOf = lambda key: None
+    promised: Collection[DeviceResult] = ()
+    """The devices that are held for other pods."""
+    filters: OtherFilters | None = None
+    """With these it also evicts for devices, as it can then tell that the scheduler will accept the node."""
+    judged: dict[Hashable, bool] = field(default_factory=dict)
+    """What step 3 has found so far, so that a plan which ran out of time gets further the next time."""
 
     def plan(self, node_info: NodeInfo, expired: Expired = never) -> Plan | None:
         """None unless the pod will fit afterwards and the budgets allow every eviction."""
-        leaving = self.leaving(node_info)
-        base = node_info.after_removing(leaving)
-        verdict = self.evaluator.verdict(base, expired)
-        going = tuple(pod_info.pod for pod_info in leaving)
-        if verdict.reason is None:
-            return Plan(node_info.node.name, (), going, verdict.cost)
-        candidates = [pod_info for pod_info in base.holders.values() if self._evictable(pod_info, node_info)]
-        needs: Amounts = {}
-        after = base
-        for _ in range(_MAX_ROUNDS):  # The victims' devices come free, which can change the pick and its cost.
-            if not _curable(verdict):
+        trial = self.trial(node_info)
+        leaving = self._leaving(trial.pod_infos)
+        verdict = self.evaluator.verdict(trial.without(leaving), expired)
+        for_devices = bool(self.filters) and (
+            verdict.reason in ABOUT_DEVICES
+            or (bool(trial.claims) and self.evaluator.verdict(trial.as_it_is(), expired).reason in ABOUT_DEVICES)
+        )
+        fits = partial(self._fits, trial, leaving, for_devices, expired)
+        victims: list[PodInfo] | None = []
+        if verdict.reason or (for_devices and not fits(())):
+            if not (for_devices or _is_short_of_amounts(verdict)):
                 return None
-            options = self.evaluator.estimates([after], expired)[0]
-            needs = quantity.largest((needs, *(dict(o.cost.needs) for o in options if o.reason is None)))
-            shortfall = {n: a - base.free.get(n, 0) for n, a in needs.items()}
-            victims = self._choose([h for h in candidates if not h.pod.attributes.group], shortfall)
-            if victims is None and any(h.pod.attributes.group for h in candidates):
-                victims = self._choose(candidates, shortfall)
-            if victims is None:
+            ranked = self._ranked(trial, leaving, verdict, for_devices)
+            remembering = partial(self._remembered, fits, (node_info.node.name, node_info.generation, for_devices))
+            orders = _MAX_ORDERS if for_devices else 1
+            victims = self._choose([h for h in ranked if not h.pod.attributes.group], remembering, orders)
+            if victims is None and any(h.pod.attributes.group for h in ranked):
+                victims = self._choose(ranked, remembering, orders)
+            if victims is None or not fits(victims):
                 return None
-            after = base.after_removing(victims)
-            verdict = self.evaluator.verdict(after, expired)
-            if verdict.reason is None:
-                pods = tuple(victim.pod for victim in victims)
-                return Plan(node_info.node.name, pods, going, verdict.cost, sum(map(self._is_foreign, pods)))
-        return None
+            verdict = self.evaluator.verdict(trial.without([*leaving, *victims]), expired)
+        pods, going = (tuple([pod_info.pod for pod_info in some]) for some in (victims or (), leaving))
+        return Plan(node_info.node.name, pods, going, verdict.cost, sum(map(self._is_foreign, pods)), for_devices)
+
+    def trial(self, node_info: NodeInfo) -> Trial:
+        return Trial(node_info, self.holders_of, self.promised)
+
+    def once_left(self, node_info: NodeInfo, pick: Collection[DeviceResult] = (), by: Pod | None = None) -> NodeInfo:
+        """The node without those who are leaving and, if `by` is given, once that pod has taken the `pick`."""
+        trial = self.trial(node_info)
+        leaving = self._leaving(trial.pod_infos)
+        return trial.with_pick(leaving, set(by.claim_keys()), pick) if by else trial.without(leaving)
 
     def why_not(self, node_info: NodeInfo, verdict: Verdict) -> str:
         """Why there is no plan for a node that has this verdict."""
-        if not _curable(verdict):
+        if verdict.reason in ABOUT_DEVICES and not self.filters:
+            grouped = self.pod.attributes.group
+            return "a member of a PodGroup does not preempt for devices" if grouped else "preemption.devices is off"
+        if not (_is_short_of_amounts(verdict) or verdict.reason in ABOUT_DEVICES):
             too_small = verdict.reason is Reason.INSUFFICIENT and not verdict.resolvable
-            return "the node is too small" if too_small else "it frees only cpu, memory and hugepages"
+            return "the node is too small" if too_small else "it frees only cpu, memory, hugepages and devices"
         if not (self.may_evict and self.pod.attributes.preempts):
             return "the pod's preemptionPolicy is Never" if self.may_evict else "the policy turns it off"
-        present = {pod_info.pod.attributes.scheduler for pod_info in node_info.holders.values()}
+        trial = self.trial(node_info)
+        present = {pod_info.pod.attributes.scheduler for pod_info in trial.pod_infos}
         if plan := replace(self, victim_schedulers=present).plan(node_info):
             named = {victim.attributes.scheduler for victim in plan.victims if self._is_foreign(victim)}
             others = " and ".join(sorted(named.difference(self.victim_schedulers)))
             return f"the victims' scheduler is {others}, which preemption.victimSchedulers does not name"
-        if not any(self._evictable(pod_info, node_info) for pod_info in node_info.holders.values()):
+        if not (candidates := [pod_info for pod_info in trial.pod_infos if self._evictable(pod_info, node_info)]):
             return "no pod of lower priority could be evicted"
         if replace(self, budgets=()).plan(node_info):
             return "a PodDisruptionBudget protects the victims"
-        return "pods of lower priority hold too little"
+        emptied = trial.without(going := list({h.pod.uid: h for h in (*candidates, *self.leaving(node_info))}.values()))
+        if self.filters and (excluded := self.filters.excluded_by(emptied, going)):
+            return f"even then {MEANINGS[excluded]}"
+        if (reason := self.evaluator.verdict(emptied).reason) is Reason.QUOTA_EXCEEDED:
+            return "the pod would pass its quota"
+        return "pods of lower priority hold too little" if reason else "the allocator's pick would be uncertain"
 
     def could_free(self, node_info: NodeInfo) -> bool:
         """False if nobody on the node could leave for this pod. Far quicker than `plan`."""
         priority = self.pod.attributes.priority
         return any(h.pod.attributes.priority < priority or uid in self.evicting for uid, h in node_info.holders.items())
 
+    def least_harm(self, node_info: NodeInfo, expired: Expired = never) -> Harm | None:
+        """No plan for the node does less harm. None if there can be none. It only counts, so it is far quicker."""
+        bounds, lacks_devices = [Harm()], False
+        for options in self.evaluator.estimator.supplies(node_info, expired):
+            lacks_devices |= any(supply.lacking or supply.shareable or supply.taken for supply in options)
+            if len(options) == 1 and (lacking := options[0].lacking):
+                held, pod_infos = Counter[str](), {}
+                for holders in map(self.holders_of, options[0].taken):
+                    lacking -= holders is not None and not holders
+                    for holder in holders or ():
+                        held[uid := holder.pod.uid] += 1
+                        pod_infos[uid] = holder
+                if not (bound := self._least_to_free(lacking, [(pod_infos[uid], n) for uid, n in held.items()])):
+                    return None
+                bounds.append(bound)
+        if not ((self.filters and lacks_devices) or self.could_free(node_info)):
+            return None
+        for name, amount in footprint.total(self.pod.resources).items():
+            if quantity.is_compute(name) and (short := amount - node_info.free.get(name, 0)) > 0:
+                amounts = [(h, h.total.get(name, 0)) for h in node_info.holders.values()]
+                if not (bound := self._least_to_free(short, amounts)):
+                    return None
+                bounds.append(bound)
+        return max(bounds)
+
     def leaving(self, node_info: NodeInfo) -> list[PodInfo]:
         """Those on their way out whose room this pod may count on."""
+        return self._leaving(node_info.holders.values())
+
+    def _leaving(self, pod_infos: Iterable[PodInfo]) -> list[PodInfo]:
+        priority = self.pod.attributes.priority
         return [
-            pod_info
-            for uid, pod_info in node_info.holders.items()
-            if uid in self.evicting
-            or (pod_info.pod.terminating and pod_info.pod.attributes.priority < self.pod.attributes.priority)
+            h
+            for h in pod_infos
+            if h.pod.uid in self.evicting or (h.pod.terminating and h.pod.attributes.priority < priority)
         ]
+
+    def _least_to_free(self, lacking: int, amounts: list[tuple[PodInfo, int]]) -> Harm | None:
+        """The lowest priority that has to be touched, and then the fewest pods of that priority or lower."""
+        lower, own = [], self.pod.attributes.priority
+        for pod_info, amount in amounts:
+            pod = pod_info.pod
+            if pod.uid in self.evicting or (pod.terminating and pod.attributes.priority < own):
+                lacking -= amount
+            elif amount and pod.attributes.priority < own:
+                lower.append((pod.attributes.priority, amount))
+        if lacking <= 0:
+            return Harm()
+        lower.sort()
+        top, freed = None, 0
+        for priority, amount in lower:
+            if (freed := freed + amount) >= lacking:
+                top = priority
+                break
+        if top is None:
+            return None
+        fewest = 0
+        for amount in sorted([amount for priority, amount in lower if priority <= top], reverse=True):
+            fewest += lacking > 0
+            lacking -= amount
+        return Harm.of([top] + [lower[0][0]] * (fewest - 1))
+
+    def _fits(
+        self, trial: Trial, leaving: list[PodInfo], for_devices: bool, expired: Expired, victims: Sequence[PodInfo]
+    ) -> bool:
+        """Whichever devices the allocator picks. For devices that takes a sure forecast, and the other filters."""
+        node_info = trial.without(going := [*leaving, *victims])
+        if self.evaluator.verdict(node_info, expired).reason:
+            return False
+        costs = [option.cost for option in self.evaluator.estimates([node_info], expired)[0] if not option.reason]
+        if any(node_info.free.get(name, 0) < amount for cost in costs for name, amount in cost.needs):
+            return False
+        if not (for_devices and self.filters):
+            return True
+        is_sure = not any(cost.is_guess or cost.doubt not in ("", forecast.ORDER) for cost in costs)
+        return is_sure and not self.filters.excluded_by(node_info, going, expired)
+
+    def _remembered(self, fits: _Fits, node: Hashable, victims: Sequence[PodInfo]) -> bool:
+        key = (node, frozenset([victim.pod.uid for victim in victims]))
+        if key not in self.judged:
+            self.judged[key] = fits(victims)
+        return self.judged[key]
+
+    def _ranked(self, trial: Trial, leaving: list[PodInfo], verdict: Verdict, for_devices: bool) -> list[PodInfo]:
+        """Those who may go, in the order in which they are put back."""
+        base, going = trial.without(leaving), {pod_info.pod.uid for pod_info in leaving}
+        short = {name: lack for name, amount in verdict.cost.needs if (lack := amount - base.free.get(name, 0)) > 0}
+        sizes = defaultdict[str, float](float)
+        for holder in base.holders.values():
+            sizes[holder.pod.uid] = sum(min(holder.total.get(n, 0) / lack, 1) for n, lack in short.items())
+        for pool in {slice_info.pool for slice_info in base.node_devices.slice_infos} if for_devices else ():
+            for use in (use for uses in pool.uses.values() for use in uses):
+                for holder in (holders := trial.claims.get(use.claim, ())):
+                    sizes[holder.pod.uid] += 1 / len(holders)
+        candidates = [h for h in trial.pod_infos if h.pod.uid not in going and self._evictable(h, base)]
+        # Spared first: a pod that frees nothing, the higher priority, the smaller (so that fewer go), another
+        # scheduler's, the older.
+        return sorted(
+            candidates,
+            key=lambda h: (
+                bool(sizes[h.pod.uid]),
+                -h.pod.attributes.priority,
+                sizes[h.pod.uid],
+                not self._is_foreign(h.pod),
+                h.pod.created,
+            ),
+        )
+
+    def _choose(self, ranked: list[PodInfo], fits: _Fits, orders: int) -> list[PodInfo] | None:
+        """If the best victims break a budget, we try the least important that do not, and then as few as can be."""
+        victims = _spare_most(ranked, fits, orders)
+        if not victims or self._are_allowed(victims):
+            return victims
+        let_go = {pod.uid for pod in budgets.allowed(self.budgets, [h.pod for h in ranked[::-1]], self.spending)}
+        if victims := _spare_most([h for h in ranked if h.pod.uid in let_go], fits, orders):
+            return victims
+        victims = _spare_most(sorted(ranked, key=lambda h: not budgets.covering(self.budgets, h.pod)), fits, 1)
+        return victims if victims and self._are_allowed(victims) else None
+
+    def _are_allowed(self, victims: list[PodInfo]) -> bool:
+        return len(budgets.allowed(self.budgets, [victim.pod for victim in victims], self.spending)) == len(victims)
 
     def _evictable(self, pod_info: PodInfo, node_info: NodeInfo) -> bool:
         """A mirror pod cannot be evicted, and another scheduler would put its DaemonSet pod straight back."""
         attributes = pod_info.pod.attributes
         affinity_selectors = self.pod.pending.constraints.affinity_selectors if self.pod.pending else ()
+        is_named = attributes.scheduler in self.victim_schedulers and not attributes.daemon
         return (
             self.may_evict
             and self.pod.attributes.preempts
             and pod_info.state == "bound"
             and attributes.priority < self.pod.attributes.priority
-            and not (
-                self._is_foreign(pod_info.pod)
-                and (attributes.daemon or attributes.scheduler not in self.victim_schedulers)
-            )
+            and (is_named or not self._is_foreign(pod_info.pod))
             and not attributes.mirror
             and not (attributes.daemon and node_info.reserve)
             and not any(matching.selects(selector, attributes.labels) for selector in affinity_selectors)
@@ -138,68 +266,24 @@ class Planner:
     def _is_foreign(self, pod: Pod) -> bool:
         return pod.attributes.scheduler != self.pod.attributes.scheduler
 
-    def _choose(self, candidates: list[PodInfo], shortfall: Amounts) -> list[PodInfo] | None:
-        short = {name: amount for name, amount in shortfall.items() if amount > 0}
-        if not all(map(quantity.is_compute, short)):
-            return None
 
-        def size(pod_info: PodInfo) -> float:
-            return sum(min(pod_info.total.get(name, 0) / amount, 1) for name, amount in short.items())
-
-        # Spared first: the higher priority, then the smaller (so that fewer go), then another scheduler's, the older.
-        ranked = sorted(
-            filter(size, candidates),
-            key=lambda h: (-h.pod.attributes.priority, size(h), not self._is_foreign(h.pod), h.pod.created),
-        )
-        victims = _spare_most(ranked, short)
-        if victims and len(self._within_budgets(victims)) < len(victims):
-            return _spare_most(self._within_budgets(ranked[::-1])[::-1], short)
-        return victims
-
-    def _within_budgets(self, pod_infos: Iterable[PodInfo]) -> list[PodInfo]:
-        """Those that the Eviction API would let go, if asked in this order."""
-        spent = Counter(budget for pod in self.spending for budget in self._budgets_of(pod) if _spends(pod, budget))
-        allowed = []
-        for pod_info in pod_infos:
-            budgets = self._budgets_of(pod_info.pod)
-            if len(budgets) > 1:
-                continue
-            if budgets and _spends(pod_info.pod, budgets[0]):
-                if spent[budgets[0]] >= budgets[0].allowed:
-                    continue
-                spent[budgets[0]] += 1
-            allowed.append(pod_info)
-        return allowed
-
-    def _budgets_of(self, pod: Pod) -> list[Budget]:
-        return [] if pod.phase == "Pending" else [budget for budget in self.budgets if _guards(budget, pod)]
-
-
-def _spends(pod: Pod, budget: Budget) -> bool:
-    return pod.ready or not budget.frees_unready
-
-
-def _curable(verdict: Verdict) -> bool:
+def _is_short_of_amounts(verdict: Verdict) -> bool:
     return verdict.resolvable and quantity.is_compute(verdict.resource)
 
 
-def _guards(budget: Budget, pod: Pod) -> bool:
-    return (
-        budget.namespace == pod.namespace
-        and budget.selector is not None
-        and matching.selects(budget.selector, pod.attributes.labels)
-    )
-
-
-def _spare_most(ranked: list[PodInfo], short: Amounts) -> list[PodInfo] | None:
-    """Takes them all, then puts back, in order, each one that can stay."""
-    slack = {name: sum(h.total.get(name, 0) for h in ranked) - amount for name, amount in short.items()}
-    if min(slack.values(), default=0) < 0:
+def _spare_most(ranked: list[PodInfo], fits: _Fits, orders: int) -> list[PodInfo] | None:
+    """Each further order puts the victims of the last back first, which finds out if other devices would do better."""
+    if not fits(ranked):
         return None
-    victims = []
-    for pod_info in ranked:
-        if all(pod_info.total.get(name, 0) <= amount for name, amount in slack.items()):
-            slack = {name: amount - pod_info.total.get(name, 0) for name, amount in slack.items()}
-        else:
-            victims.append(pod_info)
-    return victims
+    found: list[list[PodInfo]] = []
+    while len(found) < orders and (not found or len(found[-1]) > 1):
+        victims = list(ranked)
+        for pod_info in ranked:
+            if fits(others := [victim for victim in victims if victim is not pod_info]):
+                victims = others
+        if victims in found:
+            break
+        found.append(victims)
+        chosen = {victim.pod.uid for victim in victims}
+        ranked = sorted(ranked, key=lambda h: (-h.pod.attributes.priority, h.pod.uid not in chosen))
+    return min(found, key=lambda victims: Harm.of([victim.pod.attributes.priority for victim in victims]))

@@ -123,7 +123,8 @@ def _plan_to_record(queued: QueuedPod) -> PlanRecord | None:
     if preemption.victims:
         return PlanRecord(node, preemption.victims)
     waits = queued.fallback or queued.phase is Phase.AWAITING_VICTIMS
-    return queued.victims_room if waits and queued.victims_room and queued.victims_room.node == node else None
+    theirs = queued.proposed.get(node) if waits and queued.victims_room else None
+    return PlanRecord(node, theirs) if theirs else None
 
 
 def _nomination_to_write(queued: QueuedPod) -> str | None:
@@ -149,5 +150,6 @@ def _search_step(queued: QueuedPod, search: Search, now: float) -> Action:
     offered = [node for node in queued.offer.nodes if search.nodes is None or node in search.nodes]
     preferred = tuple(dict.fromkeys((queued.node, *offered) if awaiting else offered))
     exhausted = search.nodes is None and len(queued.backoffs) >= MAX_BACKOFFS
-    others = NO_NODES if queued.offer.complete or now < queued.explore_after or exhausted else search.nodes
+    ruled_out = queued.offer.complete and not queued.for_devices
+    others = NO_NODES if ruled_out or now < queued.explore_after or exhausted else search.nodes
     return FindNode(preferred, others) if search.step is Step.NODE else FindVictims(preferred, others)

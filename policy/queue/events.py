@@ -59,6 +59,10 @@ class Resumed(NamedTuple):
     """With `terminating`, the victims in its recorded plan that need no eviction."""
 
 
+class LacksDevices(NamedTuple):
+    """The scheduler has found too few free devices for the pod, which it tells us in no call."""
+
+
 class PlanInvalid(NamedTuple):
     """The node of a plan or nomination that we took over can no longer take the pod."""
 
@@ -82,6 +86,12 @@ class RoomLost(NamedTuple):
 
     evicted: bool
     """A victim has really gone, or is going."""
+    refused: bool = False
+    """The scheduler turned the emptied node down, although the pod fits it as far as we can tell."""
+
+
+class LikeAnother(NamedTuple):
+    """A pod of the same shape has searched every node in vain, so this one need not."""
 
 
 class Tick(NamedTuple):
@@ -106,6 +116,10 @@ class VictimsFound(NamedTuple):
     free: Amounts
     generation: int
     victims: tuple[str, ...]
+    for_devices: bool = False
+    """We have checked the scheduler's other filters ourselves, as it will not offer the node while they run."""
+    unfinished: bool = False
+    """Some of the victims that the scheduler chose on this node still run, so it was interrupted."""
 
 
 class NothingFound(NamedTuple):
@@ -113,6 +127,8 @@ class NothingFound(NamedTuple):
 
     stranded: bool = False
     """An offered node would fit if the pod's claims were allocated anew."""
+    excluded: bool = False
+    """A node might do but for the scheduler's other filters, which a change on another node could satisfy."""
 
 
 class SearchPostponed(NamedTuple):
@@ -151,6 +167,8 @@ Event = (
     | NodesChanged
     | RoomShared
     | RoomLost
+    | LikeAnother
+    | LacksDevices
     | Tick
     | NodeFound
     | VictimsFound

@@ -1,5 +1,6 @@
 """Stops a pod from evicting again and again, when others keep taking its victims' room."""
 
+import math
 from types import MappingProxyType
 
 from policy.model.pending import PlanRecord
@@ -29,6 +30,8 @@ def room_lost(event: events.RoomLost, queued: QueuedPod, now: float) -> QueuedPo
     if not (room and event.evicted):
         return queued
     queued = queued._replace(losses=queued.losses + 1, proposed=MappingProxyType({}))
+    if event.refused:
+        queued = queued._replace(unevictable={**queued.unevictable, room.node: math.inf})
     if queued.losses < MAX_LOSSES:
         return queued
     until = now + min(PAUSE_SECONDS * 2 ** min(queued.losses - MAX_LOSSES, 10), MAX_PAUSE_SECONDS)

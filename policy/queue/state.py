@@ -204,6 +204,8 @@ class QueuedPod(NamedTuple):
     """Until then nobody is evicted for the pod, by us or by the scheduler, as it keeps losing the room."""
     unreported_loss: str = ""
     """The node of the loss that began that pause, until an Event has told of it."""
+    for_devices: bool = False
+    """True if the pod may preempt for devices. Nodes that the scheduler has not offered then matter too."""
 
     @property
     def held_node(self) -> str:
@@ -232,6 +234,16 @@ class QueuedPod(NamedTuple):
     def wants_search(self) -> bool:
         waits = self.phase is Phase.AWAITING_VICTIMS or (self.phase is Phase.UNSCHEDULABLE and self.observed.failed)
         return waits and self.changed != NO_NODES and not self.search
+
+    @property
+    def has_searched_in_vain(self) -> bool:
+        """True if no node serves a pod of its shape, and nothing particular to this pod played a part in that."""
+        at_rest = self.phase is Phase.UNSCHEDULABLE and self.changed == NO_NODES and not self.search
+        return at_rest and self.for_devices and self.search_at == math.inf and not (self.backoffs or self.unevictable)
+
+    def ignores(self, nodes: Iterable[str]) -> bool:
+        """True if no change on these nodes could help the pod."""
+        return not self.for_devices and self.offer.rules_out(nodes)
 
     def is_confirmed(self, node: str, now: float) -> bool:
         """True if the node passed the scheduler's own filters a moment ago."""

@@ -163,6 +163,18 @@ def _resumed(event: events.Resumed, queued: QueuedPod, now: float) -> QueuedPod:
 
 
 @_handle.register
+def _lacks_devices(event: events.LacksDevices, queued: QueuedPod, now: float) -> QueuedPod:
+    if queued.phase is Phase.DONE:  # Filter was not called, so no node passes the scheduler's own filters.
+        queued = phases.unschedulable(queued._replace(offer=Offer(complete=True)))
+    return phases.with_changed(queued._replace(for_devices=True), None)
+
+
+@_handle.register
+def _like_another(event: events.LikeAnother, queued: QueuedPod, now: float) -> QueuedPod:
+    return queued._replace(changed=NO_NODES) if queued.phase is Phase.UNSCHEDULABLE and not queued.vetoed else queued
+
+
+@_handle.register
 def _plan_invalid(event: events.PlanInvalid, queued: QueuedPod, now: float) -> QueuedPod:
     return phases.unschedulable(queued)
 
@@ -176,7 +188,7 @@ def _bound(event: events.Bound, queued: QueuedPod, now: float) -> QueuedPod:
 def _nodes_changed(event: events.NodesChanged, queued: QueuedPod, now: float) -> QueuedPod:
     if queued.phase not in (Phase.UNSCHEDULABLE, Phase.AWAITING_VICTIMS):
         return queued  # Other phases ignore node changes: entering one of these two searches all nodes anyway.
-    irrelevant = event.nodes is not None and queued.offer.rules_out(event.nodes)
+    irrelevant = event.nodes is not None and queued.ignores(event.nodes)
     return queued if irrelevant and not queued.holds_room else phases.with_changed(queued, event.nodes)
 
 
@@ -240,8 +252,11 @@ def _victims_found(event: events.VictimsFound, queued: QueuedPod, now: float) ->
             return queued._replace(search=None, delegations=0)
         if set(victims) <= set(preemption.victims):  # The plan was interrupted.
             return phases.evicting(queued, node, preemption._replace(remaining=victims, checked=False))
+        if event.unfinished and not preemption.victims:
+            begun = (*queued.proposed.get(node, ()), *victims)
+            return phases.evicting(queued, node, Preemption(tuple(dict.fromkeys(begun)), victims, started=True))
         return phases.unschedulable(queued)
-    if not queued.is_confirmed(node, now):
+    if not (event.for_devices or queued.is_confirmed(node, now)):
         return phases.nominated(queued, node, NodeBackoff(event.free, event.generation), now, hold=not victims)
     if victims:
         return phases.evicting(queued, node, Preemption(victims, remaining=victims))
@@ -253,6 +268,8 @@ def _nothing_found(event: events.NothingFound, queued: QueuedPod, now: float) ->
     if not queued.search:
         return queued
     search, queued = queued.search, queued._replace(search=None, deferred=False)
+    if event.excluded:
+        queued = phases.search_again(queued, now + phases.RECHECK_SECONDS)
     if search.step is Step.VICTIMS:
         if queued.phase is Phase.AWAITING_VICTIMS:
             return phases.unschedulable(queued)

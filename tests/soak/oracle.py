@@ -59,13 +59,15 @@ def condition(pod, kind):
 
 
 def devices_in(claim):
+    """Names tell the drivers apart: a GPU's begins with `gpu`."""
     results = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", [])
     return [(result["pool"], result["device"]) for result in results]
 
 
-def claimed_by(pod):
-    """Each template is named for its count."""
-    return sum(int(ref["resourceClaimTemplateName"].split("-")[1]) for ref in pod["spec"].get("resourceClaims", []))
+def claimed_by(pod, kind="cpu"):
+    """Each template is named for its kind and count, as in `gpus-2`."""
+    templates = [ref["resourceClaimTemplateName"] for ref in pod["spec"].get("resourceClaims", [])]
+    return sum(int(name.split("-")[1]) for name in templates if name.startswith(kind))
 
 
 def size_of(pod):
@@ -178,8 +180,8 @@ class Oracle:
         neighbours = [other for other in seen if node_of(other) == node and other is not pod]
         if (used := size_of(pod) + sum(map(size_of, neighbours))) > self.cpus:
             self.faults.append(f"overcommit: {name} took {node} to {used}")
-        if len(devices) != claimed_by(pod):
-            self.faults.append(f"{name} was bound with {len(devices)} of its {claimed_by(pod)} devices")
+        if len(devices) != claimed_by(pod, ""):
+            self.faults.append(f"{name} was bound with {len(devices)} of its {claimed_by(pod, '')} devices")
         if twice := set(devices) & {device for other in neighbours for device in self.devices_of(other)}:
             self.faults.append(f"doubly held: {name} was given {twice}")
         if broken := [device for device in devices if now - self._quarantined.get(device, now) > 1]:
@@ -190,7 +192,7 @@ class Oracle:
             self._quota_pressure.append(now)
 
     def check_evictions(self):
-        """One preemptor's victims are on one node, unless that node or the quota was taken from it in between."""
+        """One preemptor's victims go from one node at one time, unless it lost that node or its quota in between."""
         by_preemptor = defaultdict(list)
         for victim, at in sorted(self._evicted_at.items(), key=lambda item: item[1]):
             if (preemptor := self._known.get(self._preemptors.get(victim))) and is_ours(preemptor):
@@ -198,12 +200,14 @@ class Oracle:
                 if self._is_paused(preemptor, at):
                     self.faults.append(f"{name_of(pod)} was evicted for {name_of(preemptor)}, which had been paused")
                 by_preemptor[preemptor["metadata"]["uid"]].append(Eviction(name_of(pod), node_of(pod), at))
+                self.counts["evictions for GPUs"] += bool(claimed_by(preemptor, "gpu") and claimed_by(pod, "gpu"))
                 if priority_of(pod) >= priority_of(preemptor):
                     self.faults.append(f"{name_of(pod)} was evicted for {name_of(preemptor)}, which is no higher")
         for uid, evictions in by_preemptor.items():
             preemptor = self._known[uid]
             for first, second in pairwise(evictions):
-                if first.node != second.node and not self._lost_its_room(preemptor, first, second.at):
+                again = first.node != second.node or second.at - first.at > NOTICE_SECONDS + LONGEST_GRACE
+                if again and not self._lost_its_room(preemptor, first, second.at):
                     self.faults.append(f"vain eviction: {first} and then {second} for {name_of(preemptor)}")
 
     def _is_paused(self, pod, at):
@@ -221,12 +225,12 @@ class Oracle:
     def check_at_rest(self):
         """Nobody waits who fits a node, or would after evicting lower priorities that no budget guards."""
         taken = {device for claim in self.objects["resourceclaims"].values() for device in devices_in(claim)}
-        free = {
-            listed["spec"]["nodeName"]: sum(
-                (listed["spec"]["nodeName"], d["name"]) not in taken for d in listed["spec"]["devices"]
-            )
+        free = Counter(
+            (listed["spec"]["nodeName"], device["name"][:3])
             for listed in self.objects["resourceslices"].values()
-        }
+            for device in listed["spec"]["devices"]
+            if (listed["spec"]["nodeName"], device["name"]) not in taken
+        )
         for pod in filter(is_ours, self.pods):
             if condition(pod, PLAN) or (not node_of(pod) and pod["status"].get("nominatedNodeName")):
                 self.faults.append(f"{name_of(pod)} is left with a plan or a nomination")
@@ -241,7 +245,10 @@ class Oracle:
                     if node_of(other) == node
                     and (priority_of(other) >= priority_of(pod) or is_guarded(other) or paused)
                 ]
-                if size_of(pod) + sum(map(size_of, staying)) <= self.cpus and claimed_by(pod) <= free.get(node, 0):
+                going = [other for other in self._running() if node_of(other) == node and other not in staying]
+                freed = Counter(d[1][:3] for p in going for d in self.devices_of(p) if d not in self._quarantined)
+                has_devices = all(claimed_by(pod, kind) <= free[node, kind] + freed[kind] for kind in ("cpu", "gpu"))
+                if size_of(pod) + sum(map(size_of, staying)) <= self.cpus and has_devices:
                     there = [(p["metadata"], size_of(p)) for p in self._running() if node_of(p) == node]
                     sizes = [(p["name"], size, p.get("labels")) for p, size in there]
                     why = [(c.get("message"), c["lastTransitionTime"]) for c in pod["status"].get("conditions", [])]

@@ -10,19 +10,20 @@ from itertools import count
 from extender.kube.errors import ApiError
 from extender.sandbox import objects
 from tests.soak.oracle import GUARDED, LONGEST_GRACE, STOCK, name_of, node_of
-from tests.support.cluster import CPU, budget, quota
+from tests.support.cluster import CPU, GPU, budget, quota
 
 NODES, CPUS, DEVICES = [f"n{n}" for n in range(12)], 8, 12
 LIFETIMES = {"low": (30, 90), "mid": (10, 30), "high": (4, 12)}
 MOST_WAITING = {"low": 6, "mid": 3, "high": 2}
+GPU_NODES, GPUS = [f"g{n}" for n in range(3)], 4
 OVERTIME_SECONDS = 180
 
 
 def policy(chance):
-    strategy = chance.choice(["LeastAllocated", "MostAllocated"])
+    scoring = {"strategy": chance.choice(["LeastAllocated", "MostAllocated"]), "pack": chance.choice([[], [GPU]])}
     health = {"quarantineFor": f"{chance.randint(5, 10)}s"}
-    preemption = {"victimSchedulers": [STOCK]}
-    return {"quota": {"enforce": True}, "scoring": {"strategy": strategy}, "health": health, "preemption": preemption}
+    preemption = {"victimSchedulers": [STOCK], "devices": True}
+    return {"quota": {"enforce": True}, "scoring": scoring, "health": health, "preemption": preemption}
 
 
 def is_bare(pod):
@@ -37,12 +38,14 @@ class Workload:
 
     async def prepare(self):
         await self.cluster.cpu_nodes(*NODES, cpus=CPUS, devices=DEVICES)
+        await self.cluster.gpu_nodes(*GPU_NODES, gpus=GPUS, cpus=CPUS)
         await self.cluster.create_all([budget("b", GUARDED, minAvailable=3), quota("q", {"cpu": "16"})])
 
     async def deploy(self):
         """These replace an evicted pod at once."""
         await self.cluster.deploy("plain", 8, 2, priorityClassName="low")
         await self.cluster.deploy("claiming", 8, claimed=2, priorityClassName="low")
+        await self.cluster.deploy("notebooks", 10, templates=["gpus-1"], priorityClassName="low")
         await self.cluster.deploy("guarded", 4, claimed=3, priorityClassName="low", labels=GUARDED)
 
     def missing(self):
@@ -85,6 +88,7 @@ class Workload:
     async def _add(self, priority):
         size, name = self.chance.randint(1, 6), f"{priority}-{next(self._serial)}"
         shapes = [{"claimed": size}, {"claimed": size}, {"cpu": size}, {"cpu": 1, "claimed": size, "namespace": "team"}]
+        shapes += [{"cpu": self.chance.choice([0, 2]), "templates": [f"gpus-{self.chance.randint(1, GPUS)}"]}] * 2
         labels = GUARDED if priority == "low" and self.chance.random() < 0.3 else {}
         await self.cluster.add(
             name, priorityClassName=priority, labels=labels, scheduler=STOCK, **self.chance.choice(shapes)
@@ -114,7 +118,8 @@ class Workload:
     async def fail_device(self):
         running = [p for p in self.oracle.pods if p["status"]["phase"] == "Running" and self.oracle.devices_of(p)]
         for pod in self.chance.sample(running, min(len(running), 1)):
-            device = "/".join((CPU, *self.oracle.devices_of(pod)[0]))
+            node, name = self.oracle.devices_of(pod)[0]
+            device = f"{GPU if name.startswith('gpu') else CPU}/{node}/{name}"
             with suppress(ApiError):
                 report = objects.health_status(pod["spec"]["resourceClaims"][0]["name"], device, "Unhealthy")
                 await self.cluster.set_status(pod, report)

@@ -32,11 +32,29 @@ class ClusterClient(Client):
         await self.create_all(made + [objects.resource_slice(name, CPU, listed) for name in names if listed])
         await self.ensure(objects.device_class(CPU))
 
-    async def gpu_node(self, name, *devices):
+    async def gpu_node(self, name, *devices, chip=None):
+        """`chip` gives the counters that the devices share."""
         devices = devices or (objects.device("gpu-0"), objects.device("gpu-1"))
-        await self.create_all([objects.node(name, labels=LABEL), objects.resource_slice(name, GPU, devices)])
+        slices = [objects.resource_slice(name, GPU, devices)]
+        if chip and int((await self.api.get("/version"))["minor"]) < 35:
+            slices[0]["spec"]["sharedCounters"] = [{"name": "chip", "counters": chip}]
+        elif chip:  # They have a slice of their own.
+            slices.append(objects.resource_slice(name, GPU, [], sharedCounters=[{"name": "chip", "counters": chip}]))
+            slices[1]["metadata"]["name"] += "-counters"
+            for listed in slices:
+                listed["spec"]["pool"]["resourceSliceCount"] = 2
+        await self.create_all([objects.node(name, labels=LABEL), *slices])
         await self.ensure(objects.device_class(GPU))
         await self.ensure(objects.template("gpu", objects.request(GPU)))
+
+    async def gpu_nodes(self, *names, gpus=8, cpus=16):
+        """With a template for each count, such as `gpus-2`."""
+        devices = [objects.device(f"gpu-{n}", {"index": n, "numa": n // 4}) for n in range(gpus)]
+        await self.create_all(objects.node(name, cpus, labels=LABEL) for name in names)
+        await self.create_all(objects.resource_slice(name, GPU, devices) for name in names)
+        await self.ensure(objects.device_class(GPU))
+        for count in range(1, gpus + 1):
+            await self.ensure(objects.template(f"gpus-{count}", objects.request(GPU, count)))
 
     async def ensure(self, obj):
         try:
@@ -186,12 +204,15 @@ class ClusterClient(Client):
             assert all(amount <= expected[node] for node, amount in usage.items()), usage
             return usage == expected
 
+        await until(reached, f"usage to reach {expected}", seconds)
+        await self.all_tried(seconds)
+        assert await reached()
+
+    async def all_tried(self, seconds=120):
         async def tried():
             return all(p["spec"].get("nodeName") or "nodes are available" in failure(p) for p in await self.pods())
 
-        await until(reached, f"usage to reach {expected}", seconds)
         await until(tried, "every pod to be tried", seconds)
-        assert await reached()
 
     async def wipe(self):
         now = {"gracePeriodSeconds": 0}

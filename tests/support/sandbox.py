@@ -68,7 +68,7 @@ def new_sandbox(profile, flags=()):
         "mutating": (["MutatingAdmissionPolicy"], "admissionregistration.k8s.io/v1beta1=true"),
     }[profile]
     flags = [*flags, f"--runtime-config={apis}"] if apis else flags
-    controllers = ("deployment", "replicaset", "job") if profile in ("workloads", "health", "attaching") else ()
+    controllers = () if profile == "default" else ("deployment", "replicaset", "job")
     return FrugalSandbox(VERSION, ",".join(f"{gate}=true" for gate in {*gates, *ADDED_GATES}), flags, controllers)
 
 

@@ -271,3 +271,17 @@ async def test_a_preemptor_keeps_its_room_while_the_schedulers_cache_is_behind(s
         sim.resume_watch()
         await sim.run(1)
         assert sim.held_nodes("high") == ["n1"]
+
+
+async def test_we_finish_a_preemption_that_the_scheduler_broke_off():
+    sim = Simulation()
+    sim.add_node("n1")
+    sim.put(running("a", 2), running("b", 2))
+    sim.add_pending("high", 4, 9)
+    await sim.preempt("high", n1=["a", "b"])
+    sim.set_status("high", {"nominatedNodeName": "n1"})
+    sim.terminate("a")
+    await sim.run(2)
+    assert sim.terminating() == ["a"]
+    await sim.run(2)
+    assert (sim.terminating(), sim.held_nodes("high")) == (["a", "b"], ["n1"])

@@ -48,7 +48,7 @@ def check_arguments(function, released):
 @cache
 def instances():
     sim = Simulation()
-    return sim.pending, sim.context, Discovery(sim)
+    return sim.pending, sim.pending.nominated, sim.context, Discovery(sim)
 
 
 def check(qualified, arguments):

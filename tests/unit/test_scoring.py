@@ -42,3 +42,36 @@ def test_requests_and_claims_count_alike_the_incoming_pods_included(offline, set
         )
         == scores
     )
+
+
+def gpu_node(name, taken):
+    held = [allocated(name, *(f"d{n}" for n in range(taken)), node=name)] if taken else []
+    return [*with_devices(*(objects.device(f"d{n}") for n in range(4)), node=name), *held]
+
+
+GPUS = [*gpu_node("a", 0), *gpu_node("c", 2), *gpu_node("b", 2), *gpu_node("d", 3), objects.node("plain")]
+
+
+@pytest.mark.parametrize(
+    ("subject", "scores"),
+    [
+        (subject_claiming(objects.request(DRIVER, 1)), {"d": 10}),
+        (subject_claiming(objects.request(DRIVER, 2)), {"b": 10}),
+        ([objects.pod("subject", 1)], {"plain": 9}),
+    ],
+    ids=["the-fullest", "ties-by-name", "no-claim"],
+)
+def test_packing(offline, subject, scores):
+    cluster = Source([offline.write([*GPUS, *subject])]).load().cluster
+    evaluators, pod = PendingPods(cluster).evaluators, cluster.pods.items["default/subject"]
+    node_infos = list(cluster.ledger.node_infos.values())
+    verdicts = evaluators.for_pod(pod, evaluators.claims_of(pod), exact=True).verdicts(node_infos)
+    points = scoring.scores(node_infos, verdicts, cluster.policy.scoring, [DRIVER])
+    assert {n.node.name: score for n, score in zip(node_infos, points, strict=True) if score} == scores
+
+
+def test_nodes_gives_the_whole_nodes_and_the_largest_claim(offline):
+    assert offline.json("nodes", objects=GPUS)["totals"]["whole"] == {DRIVER: {"nodes": 1, "largestClaim": 4}}
+    cordoned = objects.node("a") | {"spec": {"unschedulable": True}}
+    table = offline.run("nodes", objects=[*GPUS, cordoned]).stdout
+    assert f"Whole nodes of {DRIVER}: 0. The largest claim that fits: 2." in table

@@ -10,6 +10,8 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, devicetaintrules, resourceclaims, resourceslices]
     verbs: [list, watch]
+  # The scheduler's other filters, for nodes that it has not offered.
+  - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
   # Bind.
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}

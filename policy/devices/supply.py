@@ -1,0 +1,72 @@
+"""Counts the devices that one request could have on a node, with no search."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from policy.devices.pools import Expired, Match, SliceInfo
+from policy.model import matching
+from policy.model.claims import ClaimKey
+from policy.model.classes import DeviceClass
+from policy.model.requests import Request
+
+
+@dataclass(slots=True)
+class Supply:
+    """The devices of one node that one request selects, each under the first of these that is true of it."""
+
+    request: Request
+    incomplete: int = 0
+    """In a pool that is incomplete or invalid."""
+    broken: int = 0
+    """Unhealthy, in quarantine, or with a taint that the request does not tolerate."""
+    shareable: int = 0
+    taken: list[ClaimKey] = field(default_factory=list)
+    """The claim that holds each."""
+    free: int = 0
+
+    @property
+    def matching(self) -> int:
+        return self.incomplete + self.broken + self.shareable + len(self.taken) + self.free
+
+    @property
+    def needed(self) -> int:
+        return self.matching or 1 if self.request.amount is None else self.request.amount
+
+    @property
+    def lacking(self) -> int:
+        """At least so many more would have to be free. Zero proves nothing, and is given wherever counting cannot."""
+        narrowed = self.request.amount is None and self.request.capacity  # `All` passes over devices too small.
+        if self.shareable or self.incomplete or self.request.admin or narrowed:
+            return 0
+        return max(self.needed - self.free, 0)
+
+
+def count(
+    request: Request,
+    classes: Mapping[str, DeviceClass],
+    slice_infos: Iterable[SliceInfo],
+    expired: Expired,
+    match: Match,
+) -> Supply:
+    supply = Supply(request)
+    if not (device_class := classes.get(request.device_class)):
+        return supply
+    for pool, _, device_set, _ in slice_infos:
+        for device_info in device_set.select(device_class.selectors + request.selectors, expired, match).items:
+            name = device_info.device.name
+            if pool.overlay:
+                device_info = pool.overlay.get(name, device_info)
+            uses = pool.uses.get(name)
+            if not pool.valid:
+                supply.incomplete += 1
+            elif (device_info.findings and device_info.fault) or (
+                device_info.taints and matching.untolerated(device_info.taints, request.tolerations)
+            ):
+                supply.broken += 1
+            elif device_info.device.shareable:
+                supply.shareable += 1
+            elif uses:
+                supply.taken.append(uses[0].claim)
+            else:
+                supply.free += 1
+    return supply

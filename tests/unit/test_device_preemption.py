@@ -1,0 +1,177 @@
+"""A pod that the scheduler finds no devices for, from its first eviction to its bind. On a fake clock."""
+
+import random
+
+import pytest
+
+from extender.queue.search import NodeSearch
+from extender.sandbox import objects
+from policy.placement import plans
+from policy.placement.victims import Planner
+from policy.queue.state import QueuedPod
+from tests.support.builders import DRIVER, allocated, cpu_device, running, with_devices
+from tests.support.simulation import Simulation
+
+LACKS = "0/2 nodes are available: 2 cannot allocate all claims."
+
+
+def cluster(nodes=("n1",), priority=1, **preemption):
+    """Each node has plenty of CPUs, and four devices that pods such as `n1-0` hold."""
+    sim = Simulation(preemption={"devices": True, **preemption})
+    for node in nodes:
+        sim.put(*with_devices(*(cpu_device(f"d{n}", 1, {"index": n}) for n in range(4)), cpu=64, node=node))
+        for n in range(4):
+            sim.add_running(f"{node}-{n}", node, 1, priority)
+    return sim
+
+
+async def lacks(sim, name, devices, priority=9, **more):
+    sim.add_pending(name, 0, priority, claimed=devices, **more)
+    sim.fail_attempt(name, LACKS)
+    await sim.run(0.5)
+
+
+async def placed(sim, name, node="n1"):
+    return await sim.attempt(name, node) == [node] and sim.reserve(name, node) and not await sim.bind(name, node)
+
+
+@pytest.mark.parametrize(
+    ("settings", "pod"),
+    [({"devices": False}, {}), ({"enabled": False}, {}), ({}, {"scheduler": "other"}), ({}, {"priority": 1})],
+    ids=["off", "all-off", "another-schedulers", "an-equal"],
+)
+async def test_nobody_goes(settings, pod):
+    sim = cluster(**settings)
+    await lacks(sim, "high", 1, **pod)
+    assert (sim.writes, dict(sim.pending.queued)) == ([], {})
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+async def test_victims_stop_one_by_one_and_their_replacements_get_no_device(restarted):
+    sim = cluster()
+    await lacks(sim, "high", 3)
+    victims = sim.terminating()
+    sim.fail_attempt("high", LACKS)
+    sim.add_pending("replacement", 0, 1, claimed=1)
+    sim.add_pending("plain", 1)
+    for victim in victims:
+        sim.delete(victim)
+        if restarted:
+            sim.restart()
+        await sim.run(10)
+        assert (await sim.attempt("replacement", "n1"), await sim.attempt("plain", "n1")) == ([], ["n1"])
+    sim.reserve("replacement", "n1")
+    await sim.run(1)
+    assert "DevicesHeld" in await sim.bind("replacement", "n1")
+    assert (len(victims), await placed(sim, "high"), sim.terminating()) == (3, True, [])
+
+
+async def test_a_claim_that_outlives_its_pod_for_a_moment_costs_no_further_victim():
+    sim = cluster(("n1", "n2"))
+    await lacks(sim, "high", 1)
+    (victim,) = sim.terminating()
+    claim = sim.objects["ResourceClaim", victim]
+    claim["status"]["reservedFor"] = [{"resource": "pods", "name": victim, "uid": victim}]
+    claim["metadata"]["finalizers"] = ["resource.kubernetes.io/delete-protection"]
+    sim.put(claim)
+    sim._send(sim.objects.pop(("Pod", victim)), deleted=True)
+    await sim.run(40)
+    assert (sim.terminating(), sim.held_nodes("high")) == ([], [victim[:2]])
+
+
+@pytest.mark.parametrize("first", ["a", "b"])
+async def test_two_that_fit_one_node_count_on_different_devices_and_both_get_there(first):
+    sim = cluster()
+    await lacks(sim, "a", 2)
+    firsts = sim.terminating()
+    await lacks(sim, "b", 2)
+    assert len(sim.terminating()) == 4
+    for victim in set(sim.terminating()) - set(firsts):
+        sim.delete(victim)
+    await sim.run(1)
+    assert await placed(sim, first)
+    for victim in firsts:
+        sim.delete(victim)
+    await sim.run(1)
+    assert await placed(sim, "b" if first == "a" else "a")
+
+
+async def test_one_does_not_take_the_only_device_that_would_do_for_the_other():
+    sim = cluster()
+    await lacks(sim, "choosy", 1, selectors=[f'device.attributes["{DRIVER}"].index == 0'])
+    await lacks(sim, "easy", 1)
+    sim.delete("n1-0")
+    await sim.run(1)
+    assert (await sim.attempt("easy", "n1"), await placed(sim, "choosy"), len(sim.terminating())) == ([], True, 1)
+
+
+async def test_a_device_that_every_node_reaches_is_held_on_each():
+    sim = Simulation(preemption={"devices": True})
+    sim.put(*with_devices(objects.device("d0"), nodeName=None, allNodes=True), objects.node("n2"))
+    sim.put(allocated("low", "d0"), running("low", node="n2", claims=["low"], priority=1))
+    await lacks(sim, "high", 1)
+    sim.delete("low")
+    sim.add_pending("replacement", 0, 1, claimed=1)
+    assert (sim.writes.count(("low", "eviction")), await sim.attempt("replacement", "n1", "n2")) == (1, [])
+
+
+async def test_nobody_goes_while_the_pod_fits_somewhere():
+    sim = cluster(("n1", "n2"))
+    sim.delete("n2-3")
+    await lacks(sim, "high", 1)
+    assert (sim.terminating(), sim.nominated("high")) == ([], "n2")
+
+
+async def test_a_node_that_the_scheduler_refuses_once_emptied_is_not_emptied_again():
+    sim = cluster()
+    await lacks(sim, "high", 1)
+    sim.delete(*sim.terminating())
+    for _ in range(30):
+        await sim.run(1)
+        sim.fail_attempt("high", LACKS)
+    sim.add_running("replacement", "n1", 1, 1)
+    await sim.run(4000)
+    assert (sim.terminating(), sim.held_nodes("high")) == ([], [])
+
+
+async def test_a_pod_is_taken_up_once_a_lower_priority_runs_or_the_policy_allows_it():
+    sim = cluster(priority=9)
+    await lacks(sim, "high", 1)
+    sim.delete("n1-0")
+    sim.add_running("low", "n1", 1, 1)
+    await sim.run(1)
+    assert sim.terminating() == ["low"]
+
+    sim, on = cluster(devices=False), sim.policy
+    await lacks(sim, "high", 1)
+    list(sim.cache.adopt(on))
+    await sim.run(1)
+    assert len(sim.terminating()) == 1
+
+
+async def test_pods_of_one_shape_that_cannot_preempt_share_one_search(monkeypatch):
+    sim, searches, real = cluster(priority=9), [], NodeSearch.find_victims
+    sim.put(running("plain", 1))
+    monkeypatch.setattr(NodeSearch, "find_victims", lambda *args: searches.append(1) or real(*args))
+    for n in range(20):
+        sim.put(objects.claim(name := f"p{n:02}", objects.request(DRIVER)))
+        await lacks(sim, name, 0, resourceClaims=[{"name": "own", "resourceClaimName": name}])
+    await sim.run(600)
+    assert (len(searches), sim.writes) == (1, [])
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_the_search_finds_the_plan_that_trying_every_node_would(seed, monkeypatch):
+    chance, sim = random.Random(seed), Simulation(preemption={"devices": True})
+    for node in (nodes := [f"n{n}" for n in range(8)]):
+        sim.add_node(node, chance.choice([8, 12]), devices=8)
+        while (free := len(sim.free_devices(node))) > 1:
+            name = f"{node}-{free}"
+            sim.add_running(name, node, chance.randint(1, min(free, 4)), chance.choice([1, 2, 3, 9]))
+    sim.add_pending("high", chance.choice([0, 3]), 5, claimed=chance.randint(2, 6))
+    search = NodeSearch(sim.pending.evaluators, sim.cache.pods.items["high"], QueuedPod(for_devices=True))
+    every = plans.best(filter(None, (search.plan(node, lambda: False) for node in nodes)))
+    planned, real = [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda *args: planned.append(1) or real(*args))
+    found = await search._best_plan(nodes)
+    assert ((found and found.harm), len(planned) < len(nodes)) == ((every and every.harm), True)
