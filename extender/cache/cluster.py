@@ -17,6 +17,7 @@ from extender.cache.unreadable import ClosedNodes
 from extender.cache.work_queue import WorkQueue
 from policy.accounting import charges, footprint, quota
 from policy.config.settings import Policy
+from policy.devices.health import UNHEALTHY, Finding
 from policy.devices.pools import Pool
 from policy.model import features, kinds, quantity
 from policy.model.claim_statuses import ClaimStatus
@@ -26,7 +27,7 @@ from policy.model.limits import Budget, Quota
 from policy.model.nodes import Node
 from policy.model.pods import Pod
 from policy.model.requests import Template
-from policy.model.slices import Slice
+from policy.model.slices import DeviceId, Slice
 from policy.model.topology import Volume
 from policy.placement import demand
 from policy.placement.node_info import PodInfo
@@ -164,6 +165,18 @@ class Cluster:
         """The other pods that use the claim and count on a node."""
         placed = self.ledger.pod_infos
         return [placed[uid].pod for uid in sorted(self.users.get(key, ())) if uid in placed and uid != besides.uid]
+
+    def holders_of(self, device: DeviceId) -> list[Pod]:
+        """The pods that count on a node and have the device, other than by admin access."""
+        uids = {uid for use in self.inventory.uses(device) for uid in self.users.get(use.claim, ())}
+        return [self.ledger.pod_infos[uid].pod for uid in sorted(uids) if uid in self.ledger.pod_infos]
+
+    def broken_devices(self) -> dict[DeviceId, Finding]:
+        """Those that are Unhealthy, for whatever reason."""
+        pools = filter(None, map(self.inventory.pools.get, sorted(self.health.troubled)))
+        suspects = (DeviceId(pool.id, name) for pool in pools for name in sorted(pool.faulty() | pool.tainted()))
+        findings = {device: self.inventory.find(device).health for device in suspects}
+        return {device: finding for device, finding in findings.items() if finding.state == UNHEALTHY}
 
     def entries_of(self, pod: Pod) -> tuple[ClaimStatus, ...]:
         return charges.of_bound_pod(pod, self.claims.items, self.inventory.find)

@@ -9,6 +9,7 @@ from policy.devices import health, quarantine
 from policy.devices.health import Finding
 from policy.devices.pools import Pool
 from policy.model.claims import Claim, ClaimKey
+from policy.model.histories import History
 from policy.model.pods import EXTENDED, HealthReport, Pod
 from policy.model.quarantines import Quarantine, Record
 from policy.model.slices import DeviceId, PoolId
@@ -27,6 +28,11 @@ class HealthTracker:
         """Quarantines that are due. They are noted at once, as a report can vanish with its pod."""
         self.lapsed: set[DeviceId] = set()
         """Devices whose placeholder the scheduler has forgotten, because another claim released them."""
+        self.histories: dict[PoolId, dict[DeviceId, History]] = {}
+        self.troubled: set[PoolId] = set()
+        """The pools with a device that is broken, tainted or out of service."""
+        self.admin_claims: dict[DeviceId, set[ClaimKey]] = {}
+        """The claims with admin access, which the inventory does not count."""
         self._inventory, self._claims, self._namespaces = inventory, claims, namespaces
 
     def owned(self, found: Quarantine | None) -> Quarantine | None:
@@ -35,13 +41,28 @@ class HealthTracker:
     def quarantines_of(self, device: DeviceId) -> list[Quarantine]:
         return [q for q in self.quarantines.get(device.pool, ()) if q.record.device == device]
 
+    def active(self, device: DeviceId) -> Record | None:
+        """What its quarantine says, unless that has ended."""
+        return next((q.record for q in self.quarantines_of(device) if not q.record.ended), None)
+
+    def history_of(self, device: DeviceId) -> History | None:
+        return self.histories.get(device.pool, {}).get(device)
+
+    def set_history(self, device: DeviceId, history: History | None) -> None:
+        known = self.histories.setdefault(device.pool, {})
+        known.pop(device, None)
+        known |= {device: history} if history else {}
+        if not known:
+            del self.histories[device.pool]
+
     def pool_changed(self, pool: Pool) -> None:
-        faulty = pool.faulty()
-        if faulty or pool.id in self.quarantines or (pool.uses and pool.tainted()):
+        faulty, tainted = pool.faulty(), pool.tainted()
+        self.troubled.add(pool.id) if faulty or tainted else self.troubled.discard(pool.id)
+        if faulty or pool.id in self.quarantines or pool.id in self.histories or (pool.uses and tainted):
             self.dirty_pools.add(pool.id)
         for device in {DeviceId(pool.id, name) for name in faulty} | {d for d in self.due if d.pool == pool.id}:
             device_info = self._inventory.find(device)
-            if any(not q.record.ended for q in self.quarantines_of(device)):
+            if self.active(device):
                 self.due.pop(device, None)
             elif record := quarantine.review(self.due.get(device), device, device_info):
                 self.due[device] = record
@@ -62,6 +83,12 @@ class HealthTracker:
 
     def claim_changed(self, key: ClaimKey, old: Claim | None, new: Claim | None) -> None:
         self.quarantine_changed(old.quarantine if old else None, new.quarantine if new else None)
+        if (changed := new or old) and changed.history and key[0] in self._namespaces:
+            self._history_changed(changed.history, deleted=not new)
+        for claim, present in ((old, False), (new, True)):
+            for result in claim.results or () if claim else ():
+                if result.admin:
+                    link(self.admin_claims, result.device, key, present)
         held = {result.device for result in new.results or ()} if new else set()
         statuses = [s for s in new.statuses if s.conditions and s.device in held] if new else []
         self._inventory.set_signals(key, tuple([(status.device, status.conditions) for status in statuses]))
@@ -75,6 +102,12 @@ class HealthTracker:
                 ):
                     self.lapsed.add(result.device)
                     self.dirty_pools.add(result.device.pool)
+
+    def _history_changed(self, history: History, deleted: bool) -> None:
+        known = self.history_of(history.device)
+        if not known or known.serial <= history.serial:
+            self.set_history(history.device, None if deleted else history)
+            self.dirty_pools.add(history.device.pool)
 
     def pod_changed(self, uid: str, pod: Pod | None) -> None:
         findings: list[tuple[DeviceId, Finding]] = []

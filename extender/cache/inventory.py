@@ -57,6 +57,16 @@ class Inventory:
         """A real claim has the device to itself."""
         return any(use.consumed is None and not use.placeholder for use in self.uses(device))
 
+    def is_held_twice(self, device: DeviceId) -> bool:
+        return sum(use.consumed is None and not use.placeholder for use in self.uses(device)) > 1
+
+    def node_of(self, device: DeviceId) -> str:
+        """Empty unless its slice names one."""
+        pool = self.pools.get(device.pool)
+        return next(
+            (s.source.node for s in (pool.slice_infos if pool else ()) if device.name in s.device_set.by_name), ""
+        )
+
     def devices(self) -> Iterator[DeviceId]:
         """Those that are listed, and those that are only held or reported."""
         for pool in self.pools.values():
@@ -75,9 +85,11 @@ class Inventory:
         )
 
     def health_sources(self) -> list[str]:
+        """A kubelet reports Unknown for a driver that says nothing, so that alone is no source."""
         device_sets = {slice_info.device_set for pool in self.pools.values() for slice_info in pool.slice_infos}
         known = [*(s.items for s in device_sets), *(pool.overlay.values() for pool in self.pools.values())]
-        return sorted({f.source for infos in known for info in infos for f in info.findings} - {health.MAINTENANCE})
+        findings = (finding for infos in known for info in infos for finding in info.findings)
+        return sorted({f.source for f in findings if f.state != health.UNKNOWN} - {health.MAINTENANCE})
 
     def slices_for(self, node: Node) -> tuple[SliceInfo, ...]:
         ids = self._by_node.get(node.name, set()) | self._by_node.get(ANYWHERE, set())

@@ -30,7 +30,9 @@ def command(keep: bool, version: str, gates: str) -> None:
     sys.unraisablehook = _repeat_lost_interrupt
     try:
         # The gate lets the demo play a kubelet that reports on its devices. It is on by default from 1.36.
-        with plane.Sandbox(version, f"ResourceHealthStatus=true,{gates}".rstrip(",")) as sandbox:
+        with plane.Sandbox(
+            version, f"ResourceHealthStatus=true,{gates}".rstrip(","), (), ("deployment", "replicaset")
+        ) as sandbox:
             output.say("Started etcd, kube-apiserver and kube-controller-manager on loopback.")
             policy = sandbox.write("policy.json", json.dumps(acts.POLICY))
             extender, webhook = sandbox.start_extender("--policy", policy), sandbox.start_webhook()

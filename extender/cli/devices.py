@@ -11,9 +11,11 @@ from policy.devices import health
 from policy.model import claims, kinds, quantity, quarantines, resource_mappings
 from policy.model.claims import Claim, DeviceResult
 from policy.model.fields import Json, Malformed
+from policy.model.histories import History
 from policy.model.matching import Selector
 from policy.model.slices import DeviceId
 
+_NEVER = quarantines.timestamp(quarantines.NEVER)
 _NO_HEALTH_SOURCE = (
     "This cluster offers no health source: no taint, pod report or policy rule speaks of any device, "
     "so every device is Unknown."
@@ -28,6 +30,7 @@ _NO_HEALTH_SOURCE = (
 @click.option("--node", metavar="NAME", help="Only devices that this node reaches or uses.")
 @click.option("--driver", metavar="NAME", help="Only this driver's.")
 @click.option("--health", "state", type=click.Choice([health.HEALTHY, health.UNKNOWN, health.UNHEALTHY], False))
+@click.option("--out-of-service", is_flag=True, help="Only those that are Unhealthy, in quarantine or in maintenance.")
 @options.output
 def command(
     node: str | None,
@@ -36,6 +39,7 @@ def command(
     form: str,
     names: tuple[str, ...] = (),
     selector: Selector = (),
+    out_of_service: bool = False,
     **source: Any,
 ) -> None:
     """Show each device with its holders, worth and health. Name one as DRIVER/POOL/DEVICE, or by its UUID."""
@@ -57,6 +61,7 @@ def command(
             if (device in reached or (described["node"] in nodes if selector else node in (None, described["node"])))
             and driver in (None, described["driver"])
             and state in (None, described["health"])
+            and (not out_of_service or described["quarantine"] or described["health"] == health.UNHEALTHY)
             and (not named or device in named)
             and (not origin.scope or any(h["claim"].startswith(f"{origin.scope}/") for h in described["holders"]))
         ],
@@ -78,6 +83,19 @@ def find_device(described: dict[DeviceId, Json], name: str) -> DeviceId:
     return found[0]
 
 
+def choose(
+    described: dict[DeviceId, Json], named: list[DeviceId], nodes: tuple[str, ...], driver: str | None
+) -> list[DeviceId]:
+    """The named ones, and those in the nodes' own slices."""
+    chosen = dict.fromkeys(named)
+    for node in nodes:
+        own = [d for d, facts in described.items() if facts["node"] == node and driver in (None, d.pool.driver)]
+        if not own:
+            raise Malformed(f"there is no device{f' of {driver}' if driver else ''} on a node called {node}")
+        chosen |= dict.fromkeys(own)
+    return list(chosen)
+
+
 def describe_all(cluster: Cluster) -> dict[DeviceId, Json]:
     held: dict[DeviceId, list[tuple[Claim, DeviceResult]]] = {device: [] for device in cluster.inventory.devices()}
     for _, claim in sorted(cluster.claims.items.items()):
@@ -89,8 +107,7 @@ def describe_all(cluster: Cluster) -> dict[DeviceId, Json]:
 def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, DeviceResult]]) -> Json:
     device_info = cluster.inventory.find(device)
     holders = [holder for claim, result in held for holder in _holders(cluster, claim, result)]
-    pool = cluster.inventory.pools.get(device.pool)
-    homes = [s.source.node for s in pool.slice_infos if device.name in s.device_set.by_name] if pool else []
+    history = cluster.health.history_of(device) or History(device)
     identity = {k: v for claim, _ in held for s in claim.statuses if s.device == device for k, v in s.identity.items()}
     for fact, names in claims.IDENTITY_ATTRIBUTES.items():
         for name in names:
@@ -99,7 +116,7 @@ def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, Device
     found = next((q for q in cluster.health.quarantines_of(device) if not q.record.ended), None)
     return {
         **device.to_json(),
-        "node": next(filter(None, (*homes, *(holder["node"] for holder in holders))), None),
+        "node": next(filter(None, (cluster.inventory.node_of(device), *(holder["node"] for holder in holders))), None),
         "listed": device_info.listed,
         "worth": None
         if device_info.config.mappings is None
@@ -114,9 +131,14 @@ def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, Device
             "name": found.name,
             "since": found.since,
             "maintenance": found.record.source == health.MAINTENANCE,
+            "declared": found.record.source == health.FAULT,
             "reason": found.record.message,
             "expires": found.record.expires and quarantines.timestamp(found.record.expires),
+            "evict": found.record.evict,
         },
+        "faults": history.faults,
+        "brokenSince": quarantines.timestamp(history.since) if history.since else None,
+        "heldTwice": cluster.inventory.is_held_twice(device),
         "holders": holders,
         **{fact: identity.get(fact) for fact in claims.IDENTITY_ATTRIBUTES},
     }
@@ -156,12 +178,18 @@ def _row(device: Json) -> tuple[str | list[str], ...]:
     if (quarantine := device["quarantine"]) and quarantine["maintenance"]:
         state.append(f"in maintenance until {quarantine['expires'] or 'it is released'}: {quarantine['reason']}")
     elif quarantine:
-        state.append(f"in quarantine until {quarantine['expires'] or 'the report goes'}")
+        by_report = not (quarantine["expires"] or quarantine["declared"])
+        end = "it is released" if quarantine["expires"] in (None, _NEVER) else quarantine["expires"]
+        state.append(f"in quarantine until {'the report goes' if by_report else end}")
+    if device["faults"]:
+        since = f"broken since {device['brokenSince']}, " if device["brokenSince"] else ""
+        state.append(f"{since}{device['faults']} fault{'s' * (device['faults'] > 1)} so far")
     values = ["no mapping"] if device["worth"] is None else output.pairs(device["worth"]) or ["nothing"]
     return (
         device["node"] or "(several)" if device["listed"] else device["node"] or "",
         ["{driver}/{pool}/{device}".format(**device), *([] if device["listed"] else ["(in no slice)"])],
-        [holder["pod"] or f"claim {holder['claim']}" for holder in device["holders"]],
+        [holder["pod"] or f"claim {holder['claim']}" for holder in device["holders"]]
+        + (["HELD TWICE"] if device["heldTwice"] else []),
         values + (["(mirrored)"] if device["accounting"] == "mirrored" else []),
         state,
         [device[fact] for fact in claims.IDENTITY_ATTRIBUTES if device[fact]],

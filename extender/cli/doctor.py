@@ -25,6 +25,7 @@ CHECKS = {
     "drivers": ledger_checks.drivers,
     "nodes": ledger_checks.nodes,
     "hidden-claims": ledger_checks.hidden_claims,
+    "devices": ledger_checks.devices,
     "health-sources": ledger_checks.health_sources,
     "autoscalers": install_checks.autoscalers,
     "known-bugs": ledger_checks.known_bugs,

@@ -42,10 +42,13 @@ async def read(source: Source, wanted: Wanted, policy: Policy, named: str) -> Re
                 except ApiError as error:
                     if error.status == 403 and kind in kinds.FOR_OTHER_FILTERS:
                         continue
-                    if error.status != 403 or not wanted.partial:
+                    if error.status != 403 or not (wanted.partial or (wanted.only_slices and kind is not kinds.SLICE)):
                         raise
                     forbidden.append(kind.plural)
-                    await _list_namespace(api, kind, namespace, cluster)
+                    if wanted.partial:
+                        await _list_namespace(api, kind, namespace, cluster)
+                    elif kind is kinds.CLAIM:
+                        await _list(api, kind, calls.path(kind, installed.namespace), cluster)
         objects = await _admission_objects(api, wanted.subject, namespace) if wanted.subject else []
         snapshot = Snapshot(cluster, api.namespace, server.taint_rules)
         return Reading(snapshot, named, installed.namespace, True, tuple(forbidden), objects)

@@ -49,6 +49,11 @@ def command(form: str, names: tuple[str, ...] = (), selector: Selector = (), by:
         "unmappedDrivers": cluster.inventory.unmapped_drivers(),
         "totals": _group("TOTAL", node_infos),
         "groups": [_group(value, group) for value, group in sorted(groups.items())],
+        "brokenDevices": [
+            {"node": node, **device.to_json(), "message": finding.message}
+            for device, finding in cluster.broken_devices().items()
+            if (node := cluster.inventory.node_of(device) or None) in (None, *chosen)
+        ],
         "policy": reading.policy,
     }
     output.print_report(report, form, _print)
@@ -75,6 +80,9 @@ def _print(report: Json, wide: bool) -> None:
         for driver, whole in group["whole"].items():
             largest = whole["largestClaim"]
             output.note(f"Whole nodes of {driver}{where}: {whole['nodes']}. The largest claim that fits: {largest}.")
+    for broken in report["brokenDevices"]:
+        where = f" on node {broken['node']}" if broken["node"] else ""
+        output.note("Device {driver}/{pool}/{device}{where} is broken: {message}".format(where=where, **broken))
     for node in nodes:
         for message in node["closed"]:
             output.note(f"Node {node['name']} is closed: {message}")

@@ -85,6 +85,11 @@ def source(command: F) -> F:
     return _files(kubeconfig(context(policy(home(command)))))
 
 
+def devices_of_nodes(command: F) -> F:
+    nodes = click.option("--node", "nodes", metavar="NAME", multiple=True, help="All the devices of this node.")
+    return nodes(click.option("--driver", metavar="NAME", help="With --node, only this driver's.")(command))
+
+
 def output(command: F) -> F:
     """Gives the command `form`. The table's own options go straight to `print_table`."""
     formats = click.Choice(["table", "wide", "json", "yaml"])

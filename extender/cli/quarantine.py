@@ -1,25 +1,34 @@
-"""`quarantine`: takes a device out of service."""
+"""`quarantine`: takes devices out of service."""
 
 import asyncio
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
 import click
 
+from extender.cache.cluster import Cluster
 from extender.cli import devices, options, output
 from extender.cli.snapshot import Reading, Source, Wanted
 from extender.controllers.quarantine import new_location
 from extender.kube import api as calls
+from extender.kube import claims as kube_claims
 from extender.kube import quarantines as objects
+from extender.kube.api import Api
 from extender.kube.discovery import Server
+from extender.kube.errors import ApiError
+from extender.kube.quarantines import Location
 from extender.telemetry import events
 from policy.config import schema
 from policy.devices import health
 from policy.model import kinds, quarantines
+from policy.model.claims import ClaimKey
 from policy.model.quarantines import Record
+from policy.model.slices import DeviceId
 
 _MAX_REASON = 500
+_POLL_SECONDS = 1
 
 
 def _seconds(value: str) -> float:
@@ -29,45 +38,104 @@ def _seconds(value: str) -> float:
 
 
 @click.command("quarantine")
-@click.argument("name", metavar="DRIVER/POOL/DEVICE | UUID")
+@click.argument("names", metavar="[DRIVER/POOL/DEVICE | UUID]...", nargs=-1)
+@options.devices_of_nodes
 @click.option("--reason", required=True, metavar="TEXT", help="Shown by `devices`, and in the Event.")
 @click.option("--for", "seconds", type=_seconds, metavar="DURATION", help="Such as 2h. Default: until `release`.")
+@click.option("--fault", is_flag=True, help="It is broken: mark it Unhealthy, which raises the alerts.")
+@click.option("--evict", is_flag=True, help="Move the pods that hold it. This needs health.eviction.")
+@click.option("--wait", is_flag=True, help="Return only once no claim holds it.")
+@click.option("--timeout", type=_seconds, metavar="DURATION", help="With --wait, exit 1 after this long.")
 @options.kubeconfig
 @options.context
 @options.policy
 @options.only_home
-def command(name: str, reason: str, seconds: float | None, **where: Any) -> None:
-    """Take a device out of service, for maintenance.
+def command(
+    names: tuple[str, ...], nodes: tuple[str, ...], driver: str | None, reason: str, seconds: float | None, **more: Any
+) -> None:
+    """Take devices out of service, for maintenance or for a fault.
 
-    Pods that hold it keep running. Run it again to change the reason or the end.
+    Without --evict or --fault, pods that hold them keep running. Run it again to change the reason or the end.
     """
+    fault, evict, wait, timeout = (more.pop(key) for key in ("fault", "evict", "wait", "timeout"))
     if not 0 < len(reason.strip()) <= _MAX_REASON:
         raise output.Failure(f"--reason needs 1 to {_MAX_REASON} characters")
-    source = Source(**where)
-    reading = source.read(Wanted([kinds.TAINT_RULE]))
-    described = devices.describe_all(reading.cluster)
-    device = devices.find_device(described, name)
+    if not (names or nodes) or (timeout and not wait):
+        raise click.UsageError("--timeout needs --wait" if names or nodes else "name the devices, or give --node")
+    source = Source(**more)
+    reading = source.read(Wanted([kinds.TAINT_RULE], only_slices=not wait))
+    cluster = reading.cluster
+    if evict and not cluster.policy.eviction.enabled:
+        raise output.Failure(f"--evict needs health.eviction.enabled, which is off in {reading.policy}")
+    described = devices.describe_all(cluster)
+    chosen = devices.choose(described, [devices.find_device(described, name) for name in names], nodes, driver)
     expires = math.ceil(time.time() + seconds) if seconds else None
-    asyncio.run(_start(source, reading, Record(device, health.MAINTENANCE, reason, expires)))
-    output.say(f"{device} is out of service until {quarantines.timestamp(expires) if expires else 'it is released'}.")
-    if pods := [holder["pod"] for holder in described[device]["holders"] if holder["pod"]]:
-        output.say(f"It is still held by {', '.join(pods)}.")
+    records = [Record(d, health.FAULT if fault else health.MAINTENANCE, reason, expires, evict=evict) for d in chosen]
+    asyncio.run(_start_all(source, reading, records))
+    if wait:
+        _wait(source, chosen, time.monotonic() + (timeout or math.inf))
 
 
-async def _start(source: Source, reading: Reading, record: Record) -> None:
-    cluster, rules = reading.cluster, reading.snapshot.taint_rules
-    location = new_location(cluster.policy.quarantine_method, Server(cluster.minor, rules), reading.home)
+async def _start_all(source: Source, reading: Reading, records: list[Record]) -> None:
+    cluster = reading.cluster
     async with calls.connect(source.kubeconfig, source.context) as api:
-        uid = None
-        for found in cluster.health.quarantines_of(record.device):
-            location, uid = objects.location_of(found, rules), found.uid
-            await objects.update(api, location, found, record)
-        if not uid:
-            if not (uid := await objects.create(api, location, record)):
-                raise output.Failure(f"a quarantine of {record.device} has just begun: run this again")
-            if location.namespace:
-                await objects.allocate(api, location, record.device, afresh=False)
-        message = f"device {record.device} is in maintenance: {record.message}"
-        await api.post(
-            *events.build(location.reference(record.device, uid), "QuarantineStarted", message, warning=False)
-        )
+        for record in records:
+            device, standing = record.device, cluster.health.active(record.device)
+            if record.source == health.FAULT and standing and standing.source == health.MAINTENANCE:
+                output.say(f"{device} is in maintenance already, and stays so.")
+                continue
+            await _start(api, reading, record)
+            until = quarantines.timestamp(record.expires) if record.expires else "it is released"
+            output.say(f"{device} is out of service until {until}.")
+            if pods := cluster.holders_of(device):
+                output.say(f"It is still held by {', '.join(map(str, pods))}.")
+
+
+async def _start(api: Api, reading: Reading, record: Record) -> None:
+    """A user who may not see taint rules or others' claims makes only a placeholder, for the extender to allocate."""
+    cluster, device = reading.cluster, record.device
+    rules = None if kinds.TAINT_RULE.plural in reading.forbidden else reading.snapshot.taint_rules
+    location = new_location(cluster.policy.quarantine_method, Server(cluster.minor, rules), reading.home)
+    uid = None
+    for found in cluster.health.quarantines_of(device):
+        location, uid = objects.location_of(found, rules), found.uid
+        await objects.update(api, location, found, record)
+    if not uid:
+        if not (uid := await objects.create(api, location, record)):
+            raise output.Failure(f"a quarantine of {device} has just begun: run this again")
+        if location.namespace and not (kinds.CLAIM.plural in reading.forbidden or cluster.inventory.is_held(device)):
+            await objects.allocate(api, location, device, afresh=False)
+    await _announce(api, location, uid, record)
+
+
+async def _announce(api: Api, location: Location, uid: str, record: Record) -> None:
+    fault = record.source == health.FAULT
+    message = f"device {record.device} is {'quarantined' if fault else 'in maintenance'}: {record.message}"
+    await api.post(*events.build(location.reference(record.device, uid), "QuarantineStarted", message, warning=fault))
+
+
+def _wait(source: Source, chosen: list[DeviceId], until: float) -> None:
+    """The whole cluster is read again only when a claim has let go."""
+    while claims := _claims_on(cluster := source.read(Wanted()).cluster, chosen):
+        pods = sorted({str(pod) for device in chosen for pod in cluster.holders_of(device)})
+        holders = output.some(pods or [f"claim {'/'.join(key)}" for key in claims])
+        output.say(f"Waiting for {holders}.")
+        if not asyncio.run(_one_changes(source, cluster, claims, until)):
+            raise output.Failure(f"the time is up, and {holders} still hold devices: see their Events", 1)
+    output.say(f"{'The device is' if len(chosen) == 1 else f'All {len(chosen)} devices are'} free.")
+
+
+def _claims_on(cluster: Cluster, chosen: list[DeviceId]) -> list[ClaimKey]:
+    return sorted({use.claim for device in chosen for use in cluster.inventory.uses(device) if not use.placeholder})
+
+
+async def _one_changes(source: Source, cluster: Cluster, keys: list[ClaimKey], until: float) -> bool:
+    async with calls.connect(source.kubeconfig, source.context) as api:
+        while time.monotonic() < until:
+            await asyncio.sleep(_POLL_SECONDS)
+            with suppress(ApiError):
+                for key in keys:
+                    fresh = await kube_claims.read(api, key)
+                    if not fresh or fresh.results != cluster.claims.items[key].results:
+                        return True
+    return False

@@ -1,53 +1,93 @@
-"""`release`: ends a quarantine early."""
+"""`release`: ends quarantines early."""
 
 import asyncio
+from typing import Any
 
 import click
 
 from extender.cli import devices, options, output
-from extender.cli.snapshot import Snapshot, Source, Wanted
+from extender.cli.snapshot import PRESETS, Reading, Source, Wanted
 from extender.kube import api as calls
 from extender.kube import quarantines as objects
+from extender.kube.api import Api
 from extender.telemetry import events
 from policy.devices import health, quarantine
 from policy.model import kinds, quarantines
 from policy.model.quarantines import Quarantine
+from policy.model.slices import DeviceId
 
 
 @click.command("release")
-@click.argument("name", metavar="DRIVER/POOL/DEVICE | UUID")
+@click.argument("names", metavar="[DRIVER/POOL/DEVICE | UUID]...", nargs=-1)
+@options.devices_of_nodes
+@click.option("--all", "everything", is_flag=True, help="Remove every quarantine and history, as for an uninstall.")
 @options.kubeconfig
 @options.context
 @options.policy
 @options.only_home
-def command(
-    name: str, kubeconfig: str | None, policy_file: str | None, namespace: str | None, context: str | None = None
-) -> None:
-    """End a device's quarantine or maintenance.
+def command(names: tuple[str, ...], nodes: tuple[str, ...], driver: str | None, everything: bool, **where: Any) -> None:
+    """End devices' quarantine or maintenance.
 
-    Exits 1 if it is in neither, or is still reported Unhealthy.
+    Exits 1 if one is in neither, or is still reported Unhealthy. With --all, if a placeholder has to stay for now.
     """
-    source = Source((), kubeconfig, policy_file, namespace, context)
-    device = quarantines.parse_device(name) if "/" in name else None
+    if everything == bool(names or nodes):
+        raise click.UsageError("name the devices or give --node, or else give --all")
+    source, spelled = Source(**where), {name: quarantines.parse_device(name) for name in names if "/" in name}
     reading = source.read(Wanted([kinds.TAINT_RULE]))
-    snapshot, device = reading.snapshot, device or devices.find_device(devices.describe_all(reading.cluster), name)
-    active = [q for q in snapshot.cluster.health.quarantines_of(device) if not q.record.ended]
-    if report := quarantine.standing_report(snapshot.cluster.inventory.find(device)):
-        raise output.Failure(f"{device} is still Unhealthy: {report.message}", 1)
-    if not active:
-        raise output.Failure(f"{device} is not in quarantine", 1)
-    for record in (q.record for q in active if q.record.source not in (health.POD, health.MAINTENANCE)):
-        # We may lack the extender's policy, and so its sources. But it sets an end only once they are silent.
-        if policy_file is None and record.expires is None:
-            raise output.Failure(f"{device} is still Unhealthy: {record.message}", 1)
-    asyncio.run(_end(source, snapshot, active))
-    output.say(f"Released {device}.")
+    described = devices.describe_all(reading.cluster)
+    named = [spelled.get(name) or devices.find_device(described, name) for name in names]
+    chosen = [
+        d for d in devices.choose(described, named, nodes, driver) if d in named or reading.cluster.health.active(d)
+    ]
+    if not (everything or chosen):
+        raise output.Failure(f"no device of {', '.join(nodes)} is in quarantine", 1)
+    if problems := asyncio.run(_release(source, reading, None if everything else chosen)):
+        raise output.Failure("; ".join(problems), 1)
 
 
-async def _end(source: Source, snapshot: Snapshot, active: list[Quarantine]) -> None:
+async def _release(source: Source, reading: Reading, chosen: list[DeviceId] | None) -> list[str]:
+    """Releases what it can, and returns why not the rest. None stands for every device."""
     async with calls.connect(source.kubeconfig, source.context) as api:
-        for found in active:
-            device, location = found.record.device, objects.location_of(found, snapshot.taint_rules)
-            await objects.end(api, location, found, snapshot.cluster.inventory.is_held(device))
-            subject = location.reference(device, found.uid)
-            await api.post(*events.build(subject, "QuarantineEnded", f"device {device} was released", warning=False))
+        if chosen is None:
+            return await _remove_all(api, reading)
+        problems = {device: _why_not(reading, device) for device in chosen}
+        for device in (device for device in chosen if not problems[device]):
+            for found in reading.cluster.health.quarantines_of(device):
+                if not found.record.ended:
+                    await _end(api, reading, found)
+            output.say(f"Released {device}.")
+        return list(filter(None, problems.values()))
+
+
+def _why_not(reading: Reading, device: DeviceId) -> str:
+    if report := quarantine.standing_report(reading.cluster.inventory.find(device)):
+        return f"{device} is still Unhealthy: {report.message}"
+    if not (record := reading.cluster.health.active(device)):
+        return f"{device} is not in quarantine"
+    # We may lack the extender's policy, and so its sources. But it sets an end only once they are silent.
+    unseen = reading.policy == PRESETS and record.source not in (health.POD, *quarantine.BY_HAND)
+    return f"{device} is still Unhealthy: {record.message}" if unseen and record.expires is None else ""
+
+
+async def _remove_all(api: Api, reading: Reading) -> list[str]:
+    cluster, problems = reading.cluster, []
+    for found in [found for _, of_pool in sorted(cluster.health.quarantines.items()) for found in of_pool]:
+        await _end(api, reading, found)
+        if found.namespace and found.allocated and cluster.inventory.is_held(device := found.record.device):
+            claims = [f"claim {'/'.join(use.claim)}" for use in cluster.inventory.uses(device) if not use.placeholder]
+            holders = ", ".join(list(map(str, cluster.holders_of(device))) or claims)
+            problems.append(f"the placeholder of {device} has to stay until {holders} has ended: run this again then")
+        else:
+            output.say(f"Released {found.record.device}.")
+    for claim in cluster.claims.items.values():
+        if claim.history and claim.key[0] == reading.home:
+            await objects.write_history(api, reading.home, claim.history.device, None)
+    return problems
+
+
+async def _end(api: Api, reading: Reading, found: Quarantine) -> None:
+    device, location = found.record.device, objects.location_of(found, reading.snapshot.taint_rules)
+    await objects.end(api, location, found, reading.cluster.inventory.is_held(device))
+    if not found.record.ended:
+        subject = location.reference(device, found.uid)
+        await api.post(*events.build(subject, "QuarantineEnded", f"device {device} was released", warning=False))

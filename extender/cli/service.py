@@ -14,6 +14,8 @@ from extender.cli import files, output, running
 from extender.cli.options import Address
 from extender.cli.running import Job
 from extender.controllers import backfill, leadership, quarantine, reloading
+from extender.controllers.broken_devices import BrokenDeviceController
+from extender.controllers.evictor import Evictor
 from extender.controllers.gauges import GaugeCollector
 from extender.controllers.pending import PendingPodController
 from extender.controllers.quarantine import Quarantiner
@@ -95,11 +97,15 @@ class Service:
             lease_follower=LeaseFollower(settings.lease[1], settings.identity) if settings.lease else None
         )
         self.metrics, events = Metrics(), Events(api.post)
-        self.quarantiner = Quarantiner(api, self.cluster, self.readiness, events, self.namespace, self.discovery)
+        self.quarantiner = Quarantiner(
+            api, self.cluster, self.readiness, events, self.namespace, self.discovery, settings.observe
+        )
+        evictor, leaving = Evictor(api, self.cluster, events, self.metrics), self.pending.nominated.leaving
+        self.broken_devices = BrokenDeviceController(evictor, self.quarantiner.histories, leaving, self.readiness)
         self.context = Context(api, self.pending, self.readiness, self.metrics, events, self.quarantiner.withhold)
         self.binder = Binder(self.context)
         self.gauge_collector = GaugeCollector(
-            self.pending, self.readiness, self.metrics, self.binder.statuses, settings.observe
+            self.pending, self.readiness, self.metrics, self.binder.statuses, settings.observe, self.broken_devices
         )
         self.cluster.pod_bound.add(self.gauge_collector.note_binding)
         self.pending.nomination_failed.add(self.metrics.failed_wakeups.inc)
@@ -117,7 +123,9 @@ class Service:
             needed += permissions.to_renew(*self.settings.ready_lease)
         if not self.settings.observe:
             taints = quarantine.uses_taint_rules(policy.quarantine_method, server)
-            needed += permissions.to_enforce(server, self.namespace, policy.preempts, taints)
+            needed += permissions.to_enforce(server, self.namespace, policy.preempts or policy.eviction.enabled, taints)
+        if policy.eviction.enabled:
+            needed += permissions.to_watch([kinds.NAMESPACE], server, None)
         await running.require(self.api, needed)
         wanted = permissions.to_watch(kinds.FOR_OTHER_FILTERS, server, None)
         denied = {permission.resource for permission in await running.denied(self.api, wanted)}
@@ -141,6 +149,8 @@ class Service:
             api.keep_fresh(),
             reloading.follow_version(self.discovery, self.cluster, readiness),
             self.binder.sweep(),
+            self.quarantiner.run(),
+            self.broken_devices.run(),
         ]
         if settings.ready_lease:
             jobs.append(leadership.renew_while_ready(api, readiness, *settings.ready_lease, settings.identity))
@@ -154,7 +164,7 @@ class Service:
         if not settings.observe:
             events = self.context.events
             waiting = PendingPodController(api, self.pending, readiness, events, self.metrics).loop()
-            jobs += [events.run(), waiting.run(), self.quarantiner.run(), backfill.run(api, self.cluster, readiness)]
+            jobs += [events.run(), waiting.run(), backfill.run(api, self.cluster, readiness)]
         return jobs
 
     def _informers(self) -> list[Informer]:
@@ -180,7 +190,7 @@ class Service:
         self.cluster.ledger.recompute()  # Or the first filter would, for every node.
         if not self.settings.observe:
             self.pending.resume()
-            self.quarantiner.take_over()
+        self.quarantiner.take_over()
 
     def _stand_by(self) -> None:
         """No controller runs until we take over, so nothing may pile up for one."""

@@ -55,6 +55,8 @@ class Wanted(NamedTuple):
     """Quotas are counted even if the policy does not enforce them."""
     any_policy: bool = False
     """A bad installed policy gives way to the presets."""
+    only_slices: bool = False
+    """It can do with no more than the slices, and the claims of the extender's own namespace."""
 
 
 class Source(NamedTuple):

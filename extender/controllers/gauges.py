@@ -9,6 +9,7 @@ import prometheus_client
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
+from extender.controllers.broken_devices import BrokenDeviceController
 from extender.kube import statuses
 from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
@@ -16,6 +17,7 @@ from extender.queue.pending import PendingPods
 from extender.telemetry.metrics import PREFIX, Metrics
 from policy.accounting import footprint
 from policy.devices import health
+from policy.devices.eviction import Stay
 from policy.model import quantity
 from policy.model.pods import Pod
 from policy.model.quantity import NANO
@@ -48,6 +50,7 @@ class GaugeCollector:
     metrics: Metrics
     status_writer: statuses.StatusWriter
     observing: bool
+    broken_devices: BrokenDeviceController | None = None
 
     def note_binding(self, pod: Pod, ours: bool) -> None:
         """Another scheduler's bind is a risk if claims on the node are hidden from it, or if it allocates too."""
@@ -62,7 +65,7 @@ class GaugeCollector:
         pacer = Pacer()
         gauges = self._process()
         if not self.readiness.cache_problem():  # Figures from half a cache would raise false alarms.
-            gauges += await self._nodes(pacer) + await self._devices(pacer)
+            gauges += await self._nodes(pacer) + await self._devices(pacer) + self._faults()
         parts = [prometheus_client.generate_latest(self.metrics.registry)]
         for name, meaning, labels, samples in gauges:
             items = list(samples.items())
@@ -159,6 +162,31 @@ class GaugeCollector:
             _single("quarantines", "Devices in quarantine for a fault.", len(active) - serviced),
             _single("devices_in_maintenance", "Devices that `quarantine` has taken out of service.", serviced),
             _single("ambiguous_health_reports", "Unhealthy reports that could mean several devices.", ambiguous),
+        ]
+
+    def _faults(self) -> list[_Gauge]:
+        cluster, controller = self.pending.cluster, self.broken_devices
+        broken: dict[tuple[str, ...], float] = {
+            (cluster.inventory.node_of(device), device.pool.driver, device.pool.name, device.name): 1
+            for device in cluster.broken_devices()
+        }
+        gauges = [_Gauge("broken_device", "1 for each Unhealthy device.", ["node", "driver", "pool", "device"], broken)]
+        if not controller:
+            return gauges
+        staying = Counter(controller.staying.values())
+        breakers = {pool.driver: False for pool in cluster.inventory.pools} | controller.open_breakers
+        return [
+            *gauges,
+            _Gauge("pods_on_broken_devices", "Pods that stay.", ["cause"], {(c,): staying[c] for c in Stay}),
+            _Gauge(
+                "eviction_breaker_open",
+                "1 while too many nodes report faults for anyone to be evicted.",
+                ["driver"],
+                {(driver,): is_open for driver, is_open in breakers.items()},
+            ),
+            _single(
+                "would_evict_pods", "Pods that only --observe keeps on a broken device.", len(controller.would_evict)
+            ),
         ]
 
 

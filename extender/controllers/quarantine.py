@@ -1,11 +1,13 @@
 """Withholds unhealthy devices from the allocator, so that it picks their healthy neighbours."""
 
+import math
 import time
 from dataclasses import dataclass, field
 
 import structlog
 
 from extender.cache.cluster import Cluster
+from extender.controllers.histories import HistoryKeeper
 from extender.controllers.loop import ControllerLoop
 from extender.kube import quarantines as objects
 from extender.kube.api import Api
@@ -14,13 +16,16 @@ from extender.kube.errors import ApiError
 from extender.kube.quarantines import Location
 from extender.kube.readiness import Readiness
 from extender.telemetry.events import Events, about_node, about_pod
-from policy.devices import quarantine
+from policy.devices import history, quarantine
 from policy.devices.health import UNHEALTHY
 from policy.model import kinds
 from policy.model.quarantines import Quarantine, Record
 from policy.model.slices import DeviceId, PoolId
 
 _TICK_SECONDS = 1
+_MAX_WAIT_SECONDS = 86400
+_RECOVERED = "is reported Healthy, and is usable again"
+_EXPIRED = "is given out again as its time is up, although nothing has confirmed that it works"
 
 log = structlog.get_logger()
 
@@ -47,7 +52,12 @@ class Quarantiner:
     events: Events
     namespace: str
     discovery: Discovery
+    observing: bool = False
+    """It then writes nothing, and keeps only histories."""
     _told: dict[PoolId, set[tuple[str, str]]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.histories = HistoryKeeper(self.api, self.cluster, self.namespace, self.observing)
 
     def take_over(self) -> None:
         """A placeholder may have lapsed while nobody was watching."""
@@ -55,8 +65,8 @@ class Quarantiner:
         health.dirty_pools.paused = False
         for known in self.cluster.inventory.pools.values():
             health.pool_changed(known)
-        for device in health.due:
-            health.dirty_pools.add(device.pool)
+        for pool in (*health.histories, *(device.pool for device in health.due)):
+            health.dirty_pools.add(pool)
         for pool, found in health.quarantines.items():
             health.lapsed.update(q.record.device for q in found)
             health.dirty_pools.add(pool)
@@ -65,12 +75,13 @@ class Quarantiner:
         pools = self.cluster.health.dirty_pools
         await ControllerLoop("could not update a quarantine", pools, self.readiness, self._reconcile_pool).run()
 
-    async def _reconcile_pool(self, pool: PoolId) -> None:
+    async def _reconcile_pool(self, pool_id: PoolId) -> None:
         """One device's failure does not keep the others waiting."""
-        health, failure = self.cluster.health, None
-        self._tell_holders(pool)
-        known = {q.record.device for q in health.quarantines.get(pool, ())}
-        for device in known | {device for device in health.due if device.pool == pool}:
+        health, failure, pool = self.cluster.health, None, self.cluster.inventory.pools.get(pool_id)
+        self._tell_holders(pool_id)
+        known = {q.record.device for q in health.quarantines.get(pool_id, ())} | {*health.histories.get(pool_id, ())}
+        known |= {DeviceId(pool_id, name) for name in (pool.tainted() & pool.uses.keys() if pool else ())}
+        for device in known | {device for device in health.due if device.pool == pool_id}:
             await self.readiness.wait_until_ready()
             try:
                 await self._reconcile(device)
@@ -78,24 +89,25 @@ class Quarantiner:
                 failure = error
         if failure:
             raise failure
-        if ends := [q.record.expires for q in health.quarantines.get(pool, ()) if q.record.expires]:
-            health.dirty_pools.add_after(pool, max(min(ends) - time.time(), _TICK_SECONDS))
+        ends = [q.record.expires for q in health.quarantines.get(pool_id, ()) if q.record.expires]
+        ends += [h.ended + history.FORGET_SECONDS for h in health.histories.get(pool_id, {}).values() if not h.since]
+        if ends:
+            health.dirty_pools.add_after(pool_id, min(max(min(ends) - time.time(), _TICK_SECONDS), _MAX_WAIT_SECONDS))
 
     def _tell_holders(self, pool_id: PoolId) -> None:
-        """Records an Event for each pod that holds an Unhealthy device, and for its node, once."""
+        """Records an Event for each pod that holds an Unhealthy device, and for its node, once for each fault."""
         cluster, pool = self.cluster, self.cluster.inventory.pools.get(pool_id)
         told, affected = self._told.pop(pool_id, set()), set()
-        for name in pool.uses if pool else ():
+        for name in pool.uses if pool and not self.observing else ():
             device = DeviceId(pool_id, name)
             if (finding := cluster.inventory.find(device).health).state != UNHEALTHY:
                 continue
-            for uid in {uid for use in cluster.inventory.uses(device) for uid in cluster.users.get(use.claim, ())}:
-                if pod_info := cluster.ledger.pod_infos.get(uid):
-                    affected.add((name, uid))
-                    if (name, uid) not in told:
-                        message = f"device {device}, which pod {pod_info.pod} holds, is Unhealthy: {finding.message}"
-                        self.events.emit(about_pod(pod_info.pod), "DeviceUnhealthy", message)
-                        self.events.emit(about_node(pod_info.node), "DeviceUnhealthy", message)
+            for pod in cluster.holders_of(device):
+                affected.add((name, pod.uid))
+                if (name, pod.uid) not in told:
+                    message = f"device {device}, which pod {pod} holds, is Unhealthy: {finding.message}"
+                    for subject in (about_pod(pod), about_node(cluster.ledger.pod_infos[pod.uid].node)):
+                        self.events.emit(subject, "DeviceUnhealthy", message, is_change=True)
         if affected:
             self._told[pool_id] = affected
 
@@ -118,48 +130,54 @@ class Quarantiner:
                 await objects.allocate(self.api, home, device, afresh=True)
 
     async def _reconcile(self, device: DeviceId) -> None:
+        """A quarantine starts before its history is written, as the allocator does not wait."""
         health = self.cluster.health
-        existing = health.quarantines_of(device)
-        if not existing and (record := health.due.get(device)):
-            await self._start(record, afresh=False)
-        for found in existing:
+        if not (self.observing or health.quarantines_of(device)) and (record := health.due.get(device)):
+            await self._start(record, afresh=False, held=self.cluster.inventory.is_held(device))
+        await self.histories.review(device)
+        for found in () if self.observing else health.quarantines_of(device):
             await self._maintain(found)
 
-    async def _start(self, record: Record, afresh: bool) -> None:
+    async def _start(self, record: Record, afresh: bool, held: bool = False) -> None:
         location = new_location(self.cluster.policy.quarantine_method, self.discovery.server, self.namespace)
         uid = await objects.create(self.api, location, record)
         if uid:
-            self._announce(location, uid, record, started=True)
-        if location.namespace:
+            self._announce(location, uid, record)
+        if location.namespace and not held:
             await objects.allocate(self.api, location, record.device, afresh=afresh and not uid)
 
     async def _maintain(self, found: Quarantine) -> None:
+        """While a real claim has the device to itself, a placeholder's allocation is neither made nor cleared."""
         health, inventory, device = self.cluster.health, self.cluster.inventory, found.record.device
         location = objects.location_of(found, self.discovery.server.taint_rules)
-        device_info = inventory.find(device)
-        record = quarantine.review(health.due.get(device, found.record), device, device_info)
-        record = quarantine.count_down(record, device_info, time.time(), self.cluster.policy.quarantine_seconds)
-        lapsed = device in health.lapsed and not inventory.is_held(device)
+        device_info, held = inventory.find(device), inventory.is_held(device)
+        seconds = history.quarantine_seconds(health.history_of(device), self.cluster.policy.quarantine_seconds)
+        reviewed = quarantine.review(health.due.get(device, found.record), device, device_info, seconds == math.inf)
+        record = quarantine.count_down(reviewed, device_info, time.time(), seconds)
+        lapsed = device in health.lapsed
         health.lapsed.discard(device)
         if not record:
-            await objects.end(self.api, location, found, inventory.is_held(device))
+            await objects.end(self.api, location, found, held)
             if not found.record.ended:
-                self._announce(location, found.uid, found.record, started=False)
+                self._announce(location, found.uid, found.record, _EXPIRED if reviewed else _RECOVERED)
             return
         # One write at a time: each comes back through the watch, and brings us here again.
-        if found.namespace and (lapsed or not any(use.placeholder for use in inventory.uses(device))):
+        if found.namespace and not held and (lapsed or not found.allocated):
             try:
-                await objects.allocate(self.api, location, device, afresh=lapsed)
+                await objects.allocate(self.api, location, device, afresh=found.allocated)
             except ApiError:
                 health.lapsed.add(device)
                 raise
         elif record != found.record:
             await objects.update(self.api, location, found, record)
             if found.record.ended:
-                self._announce(location, found.uid, record, started=True)
+                self._announce(location, found.uid, record)
 
-    def _announce(self, location: Location, uid: str, record: Record, started: bool) -> None:
-        reason = "QuarantineStarted" if started else "QuarantineEnded"
-        message = f"device {record.device} is " + (f"quarantined: {record.message}" if started else "usable again")
-        self.events.emit(location.reference(record.device, uid), reason, message, warning=started)
-        log.info("quarantine started" if started else "quarantine ended", device=str(record.device))
+    def _announce(self, location: Location, uid: str, record: Record, ending: str = "") -> None:
+        past = self.cluster.health.history_of(record.device)
+        faults = past.faults + (not past.since) if past else 1
+        again = f" again (fault {faults})" if faults > 1 else ""
+        message = f"device {record.device} " + (ending or f"is quarantined{again}: {record.message}")
+        reason = "QuarantineEnded" if ending else "QuarantineStarted"
+        self.events.emit(location.reference(record.device, uid), reason, message, not ending, is_change=True)
+        log.info("quarantine ended" if ending else "quarantine started", device=str(record.device))

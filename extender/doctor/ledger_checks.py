@@ -34,12 +34,32 @@ def nodes(facts: Facts, cluster: Cluster) -> Finding:
     return Finding("ok", f"None of the {len(listed)} nodes is overcommitted.")
 
 
+def devices(facts: Facts, cluster: Cluster) -> Finding:
+    inventory = cluster.inventory
+    if twice := sorted(filter(inventory.is_held_twice, inventory.devices())):
+        pods = " and ".join(map(str, cluster.holders_of(twice[0]))) or "two claims"
+        message = f"{len(twice)} exclusive devices are held twice, such as {twice[0]}, by {pods}."
+        return Finding("fail", message, "Delete one of the two pods. `devices` marks them all.")
+    if broken := cluster.broken_devices():
+        device, finding = next(iter(broken.items()))
+        where = f" on node {node}" if (node := inventory.node_of(device)) else ""
+        message = f"{len(broken)} devices are broken, such as {device}{where}: {finding.message}"
+        return Finding("warn", message, "`devices --out-of-service` lists them, with their holders.")
+    return Finding("ok", "No device is broken, or held twice.")
+
+
 def health_sources(facts: Facts, cluster: Cluster) -> Finding:
     if sources := cluster.inventory.health_sources():
         return Finding("ok", f"Devices' health comes from: {', '.join(sources)}.")
     if not cluster.inventory.pools:
         return Finding("ok", "There are no devices.")
-    fix = "Turn on ResourceHealthStatus, add a health rule to the policy, or have your monitoring run `quarantine`."
+    if _kubelets_report(facts):
+        first = "Use a driver that streams its devices' health"
+    elif features.of(cluster.minor).reports_health_by_alias:
+        first = "Turn on ResourceHealthStatus"
+    else:
+        first = "Upgrade to 1.36 (on 1.34 ResourceHealthStatus can leave a pod in ContainerCreating)"
+    fix = f"{first}, add a health rule to the policy, or have your monitoring run `quarantine --fault`."
     return Finding("warn", f"Nothing reports on any device, so all are {health.UNKNOWN}.", fix)
 
 
@@ -47,16 +67,22 @@ def known_bugs(facts: Facts, cluster: Cluster) -> Finding:
     version = features.of(cluster.minor)
     device_sets = {s.device_set for pool in cluster.inventory.pools.values() for s in pool.slice_infos}
     slices = [[device_info.device for device_info in device_set.items] for device_set in device_sets]
-    reporting = any(s.labels.get("name") == "ResourceHealthStatus" and s.value for s in facts.server_metrics)
     exposed = []
     if version.checks_first_device_capacity and any(sum(d.shareable for d in devices) > 1 for devices in slices):
         exposed.append((features.IDLE_DEVICE_BUG, "Upgrade to 1.36."))
     if version.leaks_counters and any(device.counters for devices in slices for device in devices):
         bug = "The scheduler can spend shared counters on a device that it does not take, and refuse a claim that fits."
         exposed.append((bug, "Upgrade to 1.37."))
-    if reporting and not version.reports_health_by_alias and slices:
-        bug = "A 1.34 kubelet reports no health for a claim that is made from a template."
+    if _kubelets_report(facts) and not version.reports_health_by_alias and slices:
+        bug = (
+            "A 1.34 kubelet reports no health for a claim that is made from a template. With ResourceHealthStatus, it "
+            "leaves a pod in ContainerCreating if two devices of its named claim share their first CDI id."
+        )
         exposed.append((bug, "Upgrade to 1.36."))
     if not exposed:
         return Finding("ok", "This cluster is exposed to none that we know.")
     return Finding("warn", " ".join(bug for bug, _ in exposed), max(fix for _, fix in exposed))
+
+
+def _kubelets_report(facts: Facts) -> bool:
+    return any(s.labels.get("name") == "ResourceHealthStatus" and s.value for s in facts.server_metrics)

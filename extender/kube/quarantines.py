@@ -5,13 +5,17 @@ from typing import NamedTuple
 from extender.kube import api as calls
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
-from policy.model import kinds, quarantines
+from policy.model import histories, kinds, quarantines
 from policy.model.fields import Json
+from policy.model.histories import History
 from policy.model.kinds import Kind
 from policy.model.quarantines import Quarantine, Record
 from policy.model.slices import DeviceId
 
 _REQUEST = "quarantine"
+_CLAIM_SPEC = {"devices": {"requests": [{"name": _REQUEST, "exactly": {"deviceClassName": "dra-extender-quarantine"}}]}}
+"""The class need not exist: no allocator ever reads this request."""
+_MANAGED = {"app.kubernetes.io/managed-by": "dra-extender"}
 
 
 class Location(NamedTuple):
@@ -41,15 +45,12 @@ async def create(api: Api, location: Location, record: Record) -> str | None:
     """Returns the new object's UID, or None if it was there already. A placeholder still needs `allocate`."""
     metadata = {
         "name": quarantines.object_name(record.device),
-        "labels": {quarantines.KEY: "true", "app.kubernetes.io/managed-by": "dra-extender"},
+        "labels": {quarantines.KEY: "true", **_MANAGED},
         "annotations": {key: value for key, value in quarantines.annotations(record).items() if value is not None},
     }
     spec: Json
     if location.namespace:
-        # The class need not exist: no allocator ever reads this request.
-        spec = {
-            "devices": {"requests": [{"name": _REQUEST, "exactly": {"deviceClassName": "dra-extender-quarantine"}}]}
-        }
+        spec = _CLAIM_SPEC
     else:
         spec = {
             "deviceSelector": record.device.to_json(),
@@ -84,11 +85,11 @@ async def update(api: Api, location: Location, quarantine: Quarantine, record: R
 async def end(api: Api, location: Location, quarantine: Quarantine, held: bool) -> None:
     """`held` says that a real claim has the device to itself.
 
-    Removing a placeholder would then make the scheduler forget that claim too, and give the device
+    Removing an allocated placeholder would then make the scheduler forget that claim too, and give the device
     out twice. So it is first only marked, and removed once the claim lets go.
     """
     device, version = quarantine.record.device, quarantine.version
-    if not location.namespace:
+    if not (location.namespace and quarantine.allocated):
         return await _delete(api, location.path(device), version)
     if not quarantine.record.ended:
         version = await update(api, location, quarantine, quarantine.record._replace(ended=True, expires=None))
@@ -102,6 +103,20 @@ async def end(api: Api, location: Location, quarantine: Quarantine, held: bool) 
         if error.status not in (404, 409):  # The mark has brought the running extender here too.
             raise
     return None
+
+
+async def write_history(api: Api, namespace: str, device: DeviceId, history: History | None) -> None:
+    """None deletes it."""
+    where = calls.path(kinds.CLAIM, namespace, name := histories.object_name(device))
+    metadata = {"annotations": {histories.KEY: histories.render(history)}} if history else {}
+    try:
+        await (api.patch(where, {"metadata": metadata}) if history else api.call("DELETE", where))
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        if history:
+            identity = {"name": name, "labels": {histories.KEY: "true", **_MANAGED}}
+            await api.post(calls.path(kinds.CLAIM, namespace), {"metadata": identity | metadata, "spec": _CLAIM_SPEC})
 
 
 async def _delete(api: Api, where: str, version: str) -> None:

@@ -19,7 +19,12 @@ MIRRORED = "mirrored"
 _NODES, _CPUS, _PODS, _SIZE = 10, 16, 40, 4
 _GPUS, _NOTEBOOKS = 4, 6
 _CPU, _GPU = "dra.cpu", "gpu.nvidia.com"
-POLICY = {"version": 1, "scoring": {"pack": [_GPU]}, "preemption": {"devices": True}}
+POLICY = {
+    "version": 1,
+    "scoring": {"pack": [_GPU]},
+    "preemption": {"devices": True},
+    "health": {"eviction": {"enabled": True, "after": "1s"}},
+}
 _QUIET_SECONDS = 2.5
 _REJECTED = "nodes are available"
 
@@ -134,17 +139,23 @@ class _Demo:
         ]
         await client.create_all(setting)
 
-        first, broken = await self._gpu_pod("trainer-1")
+        labels = {"app": "trainer"}
+        template = {"metadata": {"labels": labels}, "spec": objects.pod("", templates=["gpu"], scheduler=OURS)["spec"]}
+        spec = {"replicas": 1, "selector": {"matchLabels": labels}, "template": template}
+        metadata = {"name": "trainer", "namespace": "default"}
+        await client.create({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec})
+
+        first, broken = await until(self._trainer, "the trainer to be bound")
+        self.say(f"  The Deployment's pod gets {broken}.")
         (claim,) = await client.claims_of(first)
         cdi_id = f"k8s.{_GPU}/claim={claim['metadata']['uid']}-{broken}"
         await client.set_status(first, objects.health_status("gpu", cdi_id, "Unhealthy"))
         self.say(f"  The kubelet reports {broken} Unhealthy.")
         await until(lambda: client.all(kinds.CLAIM, labelSelector=quarantines.KEY), "the quarantine")
         self.say(f"  dra-extender quarantines {broken}.")
+        _, sound = await until(partial(self._trainer, first["metadata"]["name"]), "the trainer to move")
+        self.say(f"  dra-extender evicts the pod, and its replacement gets {sound}.")
         await client.delete(first)
-        await until(lambda: self._is_gone(claim), "the claim to be deleted")
-        self.say("  trainer-1 is deleted, and the report goes with it.")
-        await self._gpu_pod("trainer-2")
 
     async def urgent_job(self) -> None:
         client, nodes = self.client, [f"gpus-{n}" for n in range(3)]
@@ -177,15 +188,11 @@ class _Demo:
         pod = await self.client.pod(name)
         return pod if pod["spec"].get("nodeName") else None
 
-    async def _gpu_pod(self, name: str) -> tuple[Json, str]:
-        await self.client.create(objects.pod(name, templates=["gpu"], scheduler=OURS))
-        pod = await self.client.bound(name)
-        (device,) = await self.client.devices_of(pod)
-        self.say(f"  {name} gets {device}.")
-        return pod, device
-
-    async def _is_gone(self, obj: Json) -> bool:
-        return await self.client.api.find(sandbox_client.path_of(obj)) is None
+    async def _trainer(self, besides: str = "") -> tuple[Json, str] | None:
+        for pod in await self.client.all(kinds.POD, "default", labelSelector="app=trainer"):
+            if pod["spec"].get("nodeName") and pod["metadata"]["name"] != besides:
+                return pod, (await self.client.devices_of(pod))[0]
+        return None
 
 
 def _nodes(scheduler: str) -> Iterator[Json]:

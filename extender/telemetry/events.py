@@ -52,9 +52,10 @@ class Events:
         self._queue: asyncio.Queue[tuple[str, Json]] = asyncio.Queue(MAX_QUEUED)
         self._recent: TTLCache[tuple[str, str, str], bool] = TTLCache(MAX_QUEUED, REPEAT_SECONDS)
 
-    def emit(self, subject: Json, reason: str, message: str, warning: bool = True) -> None:
+    def emit(self, subject: Json, reason: str, message: str, warning: bool = True, is_change: bool = False) -> None:
+        """An Event that `is_change` is never taken for a repeat: the same thing has happened again."""
         key = (subject["uid"], reason, message)
-        if key not in self._recent and not self._queue.full():
+        if (is_change or key not in self._recent) and not self._queue.full():
             self._recent[key] = True
             self._queue.put_nowait(build(subject, reason, message, warning))
 

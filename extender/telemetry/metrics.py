@@ -73,6 +73,7 @@ class Metrics(ProcessMetrics):
         self.wakeups = self._counter("wakeups", "Nominations made to wake a waiting pod.")
         self.failed_wakeups = self._counter("wakeup_failures", "Nominations that did not place their pod.")
         self.evictions = self._counter("evictions", "Pods that we evicted.")
+        self.device_evictions = self._counter("device_evictions", "Pods that we evicted from a device.")
         self.pauses = self._counter("preemption_pauses", "Times that a pod stopped preempting, having lost its room.")
         self.pods_bound = self._counter(
             "pods_bound", "Pods seen to become bound, by their schedulerName.", scheduler=()

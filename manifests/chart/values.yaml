@@ -75,6 +75,10 @@ webhook:
 policy:
   version: 1
 
+faultHandler:
+  # Who may run `quarantine` and nothing else, as in [{kind: ServiceAccount, name: dcgm-handler, namespace: monitoring}].
+  subjects: []
+
 imagePullSecrets: []
 nodeSelector: {}
 tolerations: []

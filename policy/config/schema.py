@@ -1,5 +1,6 @@
 """The policy file's keys."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +12,7 @@ from policy.devices import selectors
 from policy.model import fields, quantity, resource_mappings
 
 _DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h)"
+_SHARE = r"([0-9]{1,9}|(100|[0-9]{1,2})%)"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 MAX_QUARANTINE_SECONDS = 10 * 365 * 86400
 _MAPPING_KEYS = {
@@ -23,6 +25,20 @@ def parse_duration(value: object) -> float:
     if not isinstance(value, str) or not re.fullmatch(f"0|({_DURATION_PART})+", value):
         raise ValueError("expected a duration with a unit, such as 90s, 30m or 1h")
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION_PART, value))
+
+
+def _duration_or_never(value: object) -> float:
+    if value in ("never", "Never"):
+        return math.inf
+    if (seconds := parse_duration(value)) > MAX_QUARANTINE_SECONDS:
+        raise ValueError(f"expected at most {MAX_QUARANTINE_SECONDS} seconds, or never")
+    return seconds
+
+
+def _count_or_percentage(value: object) -> str:
+    if not re.fullmatch(_SHARE, str(value)):
+        raise ValueError("expected a number of nodes, or a percentage such as 20%")
+    return str(value)
 
 
 def _selector(expression: str) -> str:
@@ -70,6 +86,16 @@ Duration = Annotated[
     BeforeValidator(parse_duration),
     Field(le=MAX_QUARANTINE_SECONDS),
     WithJsonSchema({"type": "string", "pattern": f"^(0|({_DURATION_PART})+)$", "maximum": 0}),
+]
+DurationOrNever = Annotated[
+    float,
+    BeforeValidator(_duration_or_never),
+    WithJsonSchema({"type": "string", "pattern": f"^(0|[Nn]ever|({_DURATION_PART})+)$", "maximum": 0}),
+]
+Share = Annotated[
+    str,
+    BeforeValidator(_count_or_percentage),
+    WithJsonSchema({"type": "string", "pattern": f"^{_SHARE}$", "minimum": 0, "multipleOf": 1}),
 ]
 Name = Annotated[str, Field(min_length=1)]
 Selector = Annotated[str, AfterValidator(_selector)]
@@ -131,11 +157,20 @@ class Scoring(Section):
         return weights
 
 
+class Eviction(Section):
+    """Whether pods are moved off broken devices."""
+
+    enabled: bool = False
+    after: Duration = 60
+    max_nodes: Share = "20%"
+
+
 class Health(Section):
     """How long a quarantine lasts, and which kind of object keeps it."""
 
-    quarantine_for: Duration = 3600
+    quarantine_for: DurationOrNever = 3600
     method: Literal["Auto", "TaintRule", "Placeholder"] = "Auto"
+    eviction: Eviction = Eviction()
 
 
 class Preemption(Section):

@@ -1,7 +1,7 @@
 """Turns a policy file, and the presets, into the settings that the rest of the code uses."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import pydantic
 
 from policy.config import schema
+from policy.devices.eviction import EvictionRules
 from policy.devices.rules import Rule
 from policy.model import documents, resource_mappings
 from policy.model.fields import Malformed
@@ -41,6 +42,7 @@ class Policy:
     victim_schedulers: frozenset[str] = frozenset()
     preempts_for_devices: bool = False
     packed_drivers: frozenset[str] = frozenset()
+    eviction: EvictionRules = field(default=EvictionRules())
 
 
 def parse_policy(content: bytes = b"version: 1") -> Policy:
@@ -59,6 +61,7 @@ def parse_policy(content: bytes = b"version: 1") -> Policy:
         frozenset(file.preemption.victim_schedulers),
         file.preemption.enabled and file.preemption.devices,
         frozenset(file.scoring.pack),
+        EvictionRules(**file.health.eviction.model_dump()),
     )
 
 

@@ -16,6 +16,8 @@ HEALTHY, UNKNOWN, UNHEALTHY = "Healthy", "Unknown", "Unhealthy"
 TAINT, POD, CONDITION, SELECTOR, QUARANTINE = "taint", "pod", "condition", "selector", "quarantine"
 MAINTENANCE = "maintenance"
 """An operator has taken the device out of service. It is refused like a faulty one, but its health is unchanged."""
+FAULT = "fault"
+"""The source of a quarantine by which an operator, or their monitoring, has declared the device Unhealthy."""
 _SOURCES = (TAINT, POD, CONDITION, SELECTOR, QUARANTINE, MAINTENANCE)
 _STATES = (UNHEALTHY, HEALTHY, UNKNOWN)
 

@@ -5,11 +5,13 @@ import math
 from policy.devices import health
 from policy.devices.health import Finding
 from policy.devices.pools import DeviceInfo
-from policy.model.quarantines import Record
+from policy.model.quarantines import NEVER, Record
 from policy.model.slices import DeviceId
 
 _REPORTERS = (health.POD, health.CONDITION, health.SELECTOR)
 _MAX_MESSAGE = 500
+BY_HAND = (health.MAINTENANCE, health.FAULT)
+"""The sources of the quarantines that only `release`, or their own time, can end."""
 
 
 def standing_report(device_info: DeviceInfo) -> Finding | None:
@@ -17,13 +19,15 @@ def standing_report(device_info: DeviceInfo) -> Finding | None:
     return found if found.state == health.UNHEALTHY else None
 
 
-def review(record: Record | None, device: DeviceId, device_info: DeviceInfo) -> Record | None:
+def review(
+    record: Record | None, device: DeviceId, device_info: DeviceInfo, until_release: bool = False
+) -> Record | None:
     """What the device's quarantine should say, or None if it should have none.
 
     A taint keeps the allocator away by itself, and goes when the device recovers, so starts nothing.
     """
     active = record if record and not record.ended else None
-    if active and active.source == health.MAINTENANCE:
+    if active and active.source in BY_HAND:
         return active
     if report := standing_report(device_info):
         if not active and any(taint.blocks for taint in device_info.taints):
@@ -36,17 +40,17 @@ def review(record: Record | None, device: DeviceId, device_info: DeviceInfo) -> 
         return None
     witnesses = {health.POD, health.CONDITION, active.source}
     recovered = any(f.state == health.HEALTHY and f.source in witnesses for f in device_info.findings)
-    return None if recovered else active
+    return None if recovered and not until_release else active
 
 
 def count_down(record: Record | None, device_info: DeviceInfo, now: float, seconds: float) -> Record | None:
-    """Once no report stands, a quarantine lasts `seconds` more. Maintenance ends only when its own time is up."""
-    if record and record.source == health.MAINTENANCE:
+    """Once no report stands, a quarantine lasts `seconds` more. One made by hand ends only when its own time is up."""
+    if record and record.source in BY_HAND:
         if record.expires is None or now < record.expires:
             return record
         return review(None, record.device, device_info)
     if not record or standing_report(device_info):
         return record
     if record.expires is None:
-        return record._replace(expires=math.ceil(now + seconds))
+        return record._replace(expires=math.ceil(min(now + seconds, NEVER)))
     return record if now < record.expires else None

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from sys import intern
 from typing import NamedTuple
 
-from policy.model import fields, matching, quantity, quarantines, requests, slices
+from policy.model import fields, histories, matching, quantity, quarantines, requests, slices
 from policy.model.fields import Json
+from policy.model.histories import History
 from policy.model.matching import NodeSelector, Toleration
 from policy.model.quantity import Amounts
 from policy.model.quarantines import Quarantine
@@ -80,6 +81,7 @@ class Claim:
     quarantine: Quarantine | None = None
     group: str = ""
     """The PodGroup that owns it."""
+    history: History | None = None
 
 
 def parse_claim(raw: Json) -> Claim:
@@ -95,7 +97,10 @@ def parse_claim(raw: Json) -> Claim:
         protected=PROTECTION in fields.sequence(metadata, "finalizers"),
         quarantine=quarantines.parse_quarantine(metadata, namespace),
         group=fields.text(owner, "name") if owner.get("kind") == "PodGroup" else "",
+        history=histories.parse_history(metadata),
     )
+    if claim.quarantine:
+        claim.quarantine = claim.quarantine._replace(allocated=status.get("allocation") is not None)
     if status.get("allocation") is not None:
         allocation = fields.section(status, "allocation")
         results = fields.sections(fields.section(allocation, "devices"), "results")

@@ -52,6 +52,8 @@ class PodAttributes:
     """The name of its PodGroup."""
     ports: tuple[HostPort, ...] = ()
     anti_affinity: tuple[PodTerm, ...] = ()
+    controller: str = ""
+    """The UID of the object that would make the pod again."""
 
 
 @dataclass(slots=True)
@@ -162,6 +164,7 @@ def _attributes(metadata: Json, spec: Json, annotations: Json) -> PodAttributes:
             "deadline": spec.get("activeDeadlineSeconds") is not None,
             "crosses": "affinity" in spec and _crosses_namespaces(fields.section(spec, "affinity")),
             "schedulingGroup": spec.get("schedulingGroup"),
+            "controller": next((owner for owner in owners if owner.get("controller")), None),
             "ports": topology.container_ports(spec),
             "repels": fields.section(spec, "affinity").get("podAntiAffinity"),
         }
@@ -183,6 +186,7 @@ def _parse_attributes(raw: Json) -> PodAttributes:
         fields.text(fields.section(raw, "schedulingGroup"), "podGroupName"),
         topology.parse_ports(raw),
         topology.parse_terms(fields.section(raw, "repels")),
+        fields.text(owner := fields.section(raw, "controller"), "uid") or fields.text(owner, "name"),
     )
 
 

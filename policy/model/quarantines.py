@@ -13,6 +13,8 @@ from policy.model.slices import DeviceId, PoolId
 
 KEY = "dra-extender/quarantine"
 """The label on every quarantine object, and the key of a rule's taint."""
+NEVER = 253402300799.0
+"""The end of a quarantine that only `release` ends: the last second of the year 9999."""
 
 
 class Record(NamedTuple):
@@ -25,6 +27,8 @@ class Record(NamedTuple):
     """Set once no Unhealthy report stands."""
     ended: bool = False
     """The device is usable again, but its placeholder must outlive the claim that holds it."""
+    evict: bool = False
+    """An operator has asked for the device's holders to be moved."""
 
 
 class Quarantine(NamedTuple):
@@ -36,14 +40,16 @@ class Quarantine(NamedTuple):
     uid: str
     version: str
     since: str
+    allocated: bool = True
+    """False for a placeholder that has no allocation. Anyone may delete such a one at any time."""
 
     @property
     def name(self) -> str:
         return object_name(self.record.device)
 
 
-def object_name(device: DeviceId) -> str:
-    return f"quarantine-{hashlib.sha256(str(device).encode()).hexdigest()[:20]}"
+def object_name(device: DeviceId, prefix: str = "quarantine") -> str:
+    return f"{prefix}-{hashlib.sha256(str(device).encode()).hexdigest()[:20]}"
 
 
 def parse_device(spelling: str) -> DeviceId:
@@ -67,6 +73,7 @@ def annotations(record: Record) -> Json:
         "dra-extender/message": record.message,
         "dra-extender/expires": None if record.expires is None else timestamp(record.expires),
         "dra-extender/ended": "true" if record.ended else None,
+        "dra-extender/evict": "true" if record.evict else None,
     }
 
 
@@ -87,6 +94,7 @@ def parse_quarantine(metadata: Json, namespace: str) -> Quarantine | None:
         fields.text(notes, "dra-extender/message"),
         _seconds(fields.text(notes, "dra-extender/expires")),
         fields.text(notes, "dra-extender/ended") == "true",
+        fields.text(notes, "dra-extender/evict") == "true",
     )
     uid, version, since = (fields.text(metadata, k) for k in ("uid", "resourceVersion", "creationTimestamp"))
     return Quarantine(record, namespace, uid, version, since)

@@ -33,9 +33,18 @@ async def republish(cluster, *devices):
 
 
 async def withheld(cluster):
+    """A placeholder is allocated unless a real claim has the device to itself."""
+
     async def allocated():
+        claims = [claim for claim in await cluster.all(kinds.CLAIM, "default") if results(claim)]
+        held = {result["device"] for claim in claims for result in results(claim) if "shareID" not in result}
         found = await cluster.quarantines()
-        return [q for q in found if results(q) or "taint" in q["spec"]]
+        device = "dra-extender/device"
+        return [
+            q
+            for q in found
+            if results(q) or "taint" in q["spec"] or q["metadata"]["annotations"][device].split("/")[-1] in held
+        ]
 
     return await until(allocated, "the quarantine")
 
@@ -138,6 +147,8 @@ async def test_a_quarantine_runs_out_only_after_the_report_has_gone(cluster):
     await cluster.remove(first)
     assert await gets(cluster, "second") == ["gpu-0"]
     await no_quarantine(cluster)
+    (event,) = await until(lambda: cluster.events("QuarantineEnded"), "the Event")
+    assert "nothing has confirmed that it works" in event["message"]
 
 
 @pytest.mark.gates("health")
@@ -240,7 +251,7 @@ async def test_a_tenant_cannot_forge_a_quarantine(cluster):
     await cluster.reaches("quarantines", 0)
     await asyncio.sleep(QUIET_SECONDS)
     assert await cluster.metric("devices", health="Unhealthy") == 0
-    assert [claim["metadata"]["namespace"] for claim in await cluster.all(kinds.CLAIM)] == ["team"]
+    assert [claim["metadata"]["namespace"] for claim in await cluster.quarantines()] == ["team"]
 
 
 @pytest.mark.usefixtures("patient_filter")

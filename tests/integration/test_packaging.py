@@ -73,7 +73,7 @@ async def test_an_installed_copy_explains_serves_and_with_the_extra_runs_the_dem
     said = await asyncio.to_thread(demo_until_ctrl_c, [program], tmp_path, "Press Ctrl-C", 0)
     assert re.findall(r"(\d+)/16 .*OVERCOMMITTED +(\d+)/16", said) == [("32", "16")] * 10
     assert "Insufficient cpu, counting claims" in said
-    assert re.findall(r"trainer-\d gets (\S+)\.", said) == ["gpu-0", "gpu-1"]
+    assert re.findall(r"(?:pod|replacement) gets (\S+)\.", said) == ["gpu-0", "gpu-1"]
     assert re.findall(r"(\d+)/16", said.partition("Act 4")[2]) == ["16"] * 10
     assert "counts 320 CPUs. Its containers request 160." in said
     assert re.findall(r"evicts (\d) notebooks, and gets (\S+)\.", said) == [("0", "gpus-2"), ("2", "gpus-1")]
@@ -93,7 +93,7 @@ def demo_until_ctrl_c(program, cwd, line, code):
             if code == 0:
                 kubeconfig, kubectl = re.search(r"KUBECONFIG=(\S+)\n +(\S+)", said).groups()
                 flags = (f"--kubeconfig={kubeconfig}", f"--cache-dir={kubeconfig}.cache")
-                assert "trainer-2" in run(kubectl, *flags, "get", "pods", cwd=cwd).stdout
+                assert "urgent-2" in run(kubectl, *flags, "get", "pods", cwd=cwd).stdout
             children = psutil.Process(demo.pid).children()
             assert len(children) >= 3
         finally:

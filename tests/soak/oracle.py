@@ -17,6 +17,7 @@ import aiohttp
 KINDS = ("pods", "minions", "resourceclaims", "resourceslices", "resourcequotas", "events")
 PLAN = "dra-extender/PreemptionPlanned"
 OURS, STOCK, GUARDED = "dra-extender", "default-scheduler", {"app": "guarded"}
+MIN_AVAILABLE = 3
 RACE_SECONDS = 3
 """A pod that the default scheduler bound this recently may not have reached the extender."""
 PAUSE_SECONDS = 300
@@ -48,6 +49,12 @@ def priority_of(pod):
 def is_ours(pod):
     """The others were made while the webhook was down. They are counted, and nothing is promised of them."""
     return pod["spec"]["schedulerName"] == OURS
+
+
+def is_ready(pod):
+    return (
+        condition(pod, "Ready") and pod["status"]["phase"] == "Running" and "deletionTimestamp" not in pod["metadata"]
+    )
 
 
 def is_guarded(pod):
@@ -87,6 +94,7 @@ class Oracle:
         self._arrivals, self._upheavals = defaultdict(list), defaultdict(list)
         self._quota_pressure, self._quarantined = [], {}
         self._bound_at, self._paused_at = {}, {}
+        self._on_broken_device, self._guarded_lost_at = set(), 0
         self.restarts = []
         """When the extender was killed, and so forgot which pods had lost their room."""
 
@@ -117,17 +125,21 @@ class Oracle:
             new and new.get("source", {}).get("component") == "dra-extender" and "firstTimestamp" in new
         ):
             self.last_write = now
+        if kind == "pods" and old and is_guarded(old) and is_ready(old) and not (new and is_ready(new)):
+            self._guarded_pod_left(new or old, now)
         if kind == "pods" and new:
             self._pod_changed(old, new, now)
         elif kind == "events" and new and new["reason"] == "Preempted":
             preemptor = re.search(r"[0-9a-f]{8}-[0-9a-f-]{27}", new["message"])[0]
             self._preemptors[new["involvedObject"]["uid"]] = preemptor
+        elif kind == "events" and new and new["reason"] == "EvictedFromDevice":
+            self._check_move(new["involvedObject"]["uid"])
         elif kind == "events" and new and new["reason"] == "PreemptionPaused":
             self._paused_at.setdefault(new["involvedObject"]["uid"], now)
             self.counts["pauses"] = len(self._paused_at)
         elif kind in ("minions", "resourceslices"):
             self._upheavals[(new or old)["spec"].get("nodeName") or key].append(now)
-        elif kind == "resourceclaims" and key.startswith("dra-extender/"):
+        elif kind == "resourceclaims" and key.startswith("dra-extender/quarantine-"):
             self._placeholder_changed(new or old, gone=not new, now=now)
 
     def _placeholder_changed(self, claim, gone, now):
@@ -142,6 +154,8 @@ class Oracle:
     def _pod_changed(self, old, pod, now):
         uid = pod["metadata"]["uid"]
         self._known[uid] = pod
+        if "Unhealthy" in json.dumps(pod["status"].get("containerStatuses")):
+            self._on_broken_device.add(uid)
         if plan := condition(pod, PLAN):
             self._preemptors |= (
                 dict.fromkeys(plan["message"].partition("victims=")[2].split(","), uid) | self._preemptors
@@ -160,6 +174,22 @@ class Oracle:
             self.counts["mirrored"] += "resources" in pod["spec"]
             if is_ours(pod):
                 self._check_binding(pod, now)
+
+    def _check_move(self, uid):
+        """No two pods share a device here, so each reports on its own."""
+        self.counts["moves"] += 1
+        if uid not in self._on_broken_device:
+            self.faults.append(f"{name_of(self._known[uid])} was evicted from a sound device")
+
+    def _guarded_pod_left(self, pod, now):
+        """A budget's status follows other departures only after a moment. The scheduler's own ignore it."""
+        if (condition(pod, "DisruptionTarget") or {}).get("reason") != "EvictionByEvictionAPI":
+            self._guarded_lost_at = now
+            return
+        left = [p for p in self.pods if is_guarded(p) and is_ready(p) and p["metadata"]["namespace"] == "default"]
+        broke = len(left) < MIN_AVAILABLE and pod["metadata"]["namespace"] == "default"
+        if broke and now - self._guarded_lost_at > NOTICE_SECONDS:
+            self.faults.append(f"broken budget: evicting {name_of(pod)} left {len(left)}")
 
     def _running(self):
         return [pod for pod in self.pods if node_of(pod) and pod["status"]["phase"] != "Succeeded"]
@@ -190,6 +220,10 @@ class Oracle:
             self.faults.append(f"{name} passed its quota by {-left}")
         if left < self.cpus:
             self._quota_pressure.append(now)
+
+    def expects_an_expiry(self):
+        notes = (claim["metadata"].get("annotations", {}) for claim in self.objects["resourceclaims"].values())
+        return any("dra-extender/expires" in note for note in notes)
 
     def check_evictions(self):
         """One preemptor's victims go from one node at one time, unless it lost that node or its quota in between."""

@@ -37,7 +37,7 @@ async def test_the_guarantees_hold_and_the_cluster_comes_to_rest(tmp_path, monke
             async def at_rest():
                 # After the API server's restart, the scheduler's own watch can be silent for longer than that.
                 tried = all(node_of(pod) or pod["status"].get("conditions") for pod in oracle.pods)
-                return tried and time.monotonic() - oracle.last_write > REST_SECONDS
+                return tried and not oracle.expects_an_expiry() and time.monotonic() - oracle.last_write > REST_SECONDS
 
             await until(at_rest, "the writes to stop", 240)
             for task in endless:

@@ -9,7 +9,7 @@ from itertools import count
 
 from extender.kube.errors import ApiError
 from extender.sandbox import objects
-from tests.soak.oracle import GUARDED, LONGEST_GRACE, STOCK, name_of, node_of
+from tests.soak.oracle import GUARDED, LONGEST_GRACE, MIN_AVAILABLE, STOCK, name_of, node_of
 from tests.support.cluster import CPU, GPU, budget, quota
 
 NODES, CPUS, DEVICES = [f"n{n}" for n in range(12)], 8, 12
@@ -21,7 +21,10 @@ OVERTIME_SECONDS = 180
 
 def policy(chance):
     scoring = {"strategy": chance.choice(["LeastAllocated", "MostAllocated"]), "pack": chance.choice([[], [GPU]])}
-    health = {"quarantineFor": f"{chance.randint(5, 10)}s"}
+    health = {
+        "quarantineFor": f"{chance.randint(2, 4)}s",
+        "eviction": {"enabled": True, "after": "1s", "maxNodes": "100%"},
+    }
     preemption = {"victimSchedulers": [STOCK], "devices": True}
     return {"quota": {"enforce": True}, "scoring": scoring, "health": health, "preemption": preemption}
 
@@ -39,7 +42,7 @@ class Workload:
     async def prepare(self):
         await self.cluster.cpu_nodes(*NODES, cpus=CPUS, devices=DEVICES)
         await self.cluster.gpu_nodes(*GPU_NODES, gpus=GPUS, cpus=CPUS)
-        await self.cluster.create_all([budget("b", GUARDED, minAvailable=3), quota("q", {"cpu": "16"})])
+        await self.cluster.create_all([budget("b", GUARDED, minAvailable=MIN_AVAILABLE), quota("q", {"cpu": "16"})])
 
     async def deploy(self):
         """These replace an evicted pod at once."""
@@ -50,7 +53,9 @@ class Workload:
 
     def missing(self):
         """What has yet to happen for the run to have tested anything."""
-        return [what for what in ("binds", "mirrored", "evictions", "quarantines") if not self.oracle.counts[what]]
+        return [
+            what for what in ("binds", "mirrored", "evictions", "quarantines", "moves") if not self.oracle.counts[what]
+        ]
 
     def goes_on(self, until):
         """On a slow machine, one restart can take most of a short run."""
@@ -111,20 +116,20 @@ class Workload:
                     self.mishaps[mishap.__name__] += 1
                     await mishap()
                     await asyncio.sleep(self.chance.uniform(1, 6))
-        while "quarantines" in self.missing() and self.goes_on(until):
+        while {"quarantines", "moves"} & {*self.missing()} and self.goes_on(until):
             await self.fail_device()
             await asyncio.sleep(3)
 
     async def fail_device(self):
         running = [p for p in self.oracle.pods if p["status"]["phase"] == "Running" and self.oracle.devices_of(p)]
-        for pod in self.chance.sample(running, min(len(running), 1)):
+        owned = [pod for pod in running if not is_bare(pod)]
+        for pod in {name_of(p): p for some in (running, owned) for p in self.chance.sample(some, bool(some))}.values():
             node, name = self.oracle.devices_of(pod)[0]
             device = f"{GPU if name.startswith('gpu') else CPU}/{node}/{name}"
             with suppress(ApiError):
                 report = objects.health_status(pod["spec"]["resourceClaims"][0]["name"], device, "Unhealthy")
                 await self.cluster.set_status(pod, report)
-                await asyncio.sleep(1)
-                await self.cluster.delete(pod)
+                self._ends[name_of(pod), node] = time.monotonic() + (1 if is_bare(pod) else 15)
 
     async def lose_node(self):
         name = self.chance.choice(NODES)

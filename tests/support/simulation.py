@@ -51,8 +51,8 @@ class Simulation:
         self._versions = count(1)
         self.restart()
 
-    def restart(self):
-        self.cache, self._unsent = Cluster(self.policy), []
+    def restart(self, namespaces=()):
+        self.cache, self._unsent = Cluster(self.policy, namespaces), []
         self.pending = PendingPods(self.cache, self.clock)
         self.pending.stand_by()
         self.pending.foreign.own_schedulers.add("dra-extender")
@@ -79,7 +79,7 @@ class Simulation:
         self.now += self.jumps.pop(0) if self.jumps else 0
         return self.now
 
-    def emit(self, subject, reason, message, warning=True):
+    def emit(self, subject, reason, message, *_, **__):
         self.events.append((subject["name"], reason, message))
 
     async def _withhold(self, freed, held):

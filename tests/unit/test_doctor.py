@@ -10,13 +10,17 @@ from extender.kube.installation import Installation
 from extender.sandbox import objects
 from policy.config import settings
 from policy.model import kinds
+from tests.support.builders import DRIVER, allocated, running, with_devices
 
 CALLING = "profiles: [{schedulerName: ours}]\nextenders: [{}]"
 WEBHOOK = {"webhooks": [{"clientConfig": {"caBundle": "eA=="}}]}
 
 
-def finding(check, config=CALLING, pod=None, pods=(), **facts):
-    cluster = Cluster(settings.parse_policy())
+def finding(check, config=CALLING, pod=None, pods=(), made=(), minor=37, **facts):
+    cluster = Cluster(settings.parse_policy(), minor=minor)
+    for raw in made:
+        kind = kinds.BY_NAME[raw["kind"]]
+        cluster.stores[kind.name].put(kind.key(raw["metadata"]), kind.parse(raw))
     for parsed in map(kinds.POD.parse, [pod] if pod else pods):
         cluster.pods.put(parsed.uid, parsed)
     installed = Installation("home", {"scheduler.yaml": config} if config else {})
@@ -74,3 +78,32 @@ def test_karpenter_must_not_ignore_claims(value, status):
 def test_routing_only_claims_is_a_risk_where_pods_have_several_priorities(args, namespace, status):
     pods = [objects.pod("a"), objects.pod("b", priority=5, namespace=namespace)]
     assert finding("routing", pods=pods, webhook_pod={"spec": {"containers": [{"args": args}]}})[0] == status
+
+
+GATE_ON = [Sample("kubernetes_feature_enabled", {"name": "ResourceHealthStatus"}, 1)]
+
+
+def held(state):
+    status = objects.health_status("a", f"{DRIVER}/n1/d0", state)
+    return [*with_devices(objects.device("d0")), allocated("a", "d0"), running("a", claims=["a"], status=status)]
+
+
+@pytest.mark.parametrize(
+    ("minor", "metrics", "advice"),
+    [(36, GATE_ON, "Use a driver that streams"), (35, [], "Turn on Resource"), (34, [], "ContainerCreating")],
+)
+def test_reports_that_are_all_unknown_are_no_source(minor, metrics, advice):
+    status, said = finding("health-sources", made=held("Unknown"), minor=minor, server_metrics=metrics)
+    assert (status, advice in said) == ("warn", True)
+
+
+def test_what_the_health_gate_breaks_on_134():
+    assert "ContainerCreating" in finding("known-bugs", made=held("Healthy"), minor=34, server_metrics=GATE_ON)[1]
+
+
+def test_devices_that_are_broken_or_held_twice(offline):
+    twice = [*held("Healthy"), allocated("b", "d0"), running("b", claims=["b"])]
+    found = [finding("devices", made=made) for made in (held("Healthy"), held("Unhealthy"), twice)]
+    assert [status for status, _ in found] == ["ok", "warn", "fail"]
+    assert ("d0 on node n1" in found[1][1], "default/a and default/b" in found[2][1]) == (True, True)
+    assert "HELD TWICE" in offline.run("devices", objects=twice).stdout

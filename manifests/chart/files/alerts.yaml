@@ -83,11 +83,22 @@ groups:
         annotations:
           summary: Filter takes over 50 ms for a tenth of pods.
       - alert: DraExtenderDevicesUnhealthy
-        expr: max by (driver) (dra_extender_devices{health="Unhealthy"}) > 0
+        expr: max by (node, driver, pool, device) (dra_extender_broken_device) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Devices of {{ $labels.driver }} are unhealthy.
+          summary: Device {{ $labels.device }} of {{ $labels.driver }} on node {{ $labels.node }} is unhealthy.
+      - alert: DraExtenderEvictionBreakerOpen
+        expr: max by (driver) (dra_extender_eviction_breaker_open) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: So many nodes report faults of {{ $labels.driver }} that we evict nobody for it.
+      - alert: DraExtenderPodsOnBrokenDevices
+        expr: max by (cause) (dra_extender_pods_on_broken_devices{cause!~"AdminAccess|Tolerated|TaintRule"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods stay on broken devices ({{ $labels.cause }}).
       - alert: DraExtenderPolicyInvalid
         expr: dra_extender_policy_valid == 0
         for: 1m

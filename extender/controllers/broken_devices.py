@@ -1,0 +1,187 @@
+"""Moves pods off broken devices, by carrying out what `policy.devices.eviction` decides."""
+
+import asyncio
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import structlog
+
+from extender import faults
+from extender.cache.cluster import Cluster
+from extender.controllers.evictor import Evictor
+from extender.controllers.histories import HistoryKeeper
+from extender.kube.errors import ApiError
+from extender.kube.readiness import Readiness
+from extender.pacing import Pacer
+from extender.queue.leaving import LeavingPods
+from extender.telemetry.events import about_pod
+from policy.devices import eviction
+from policy.devices.eviction import Decision, Limits, Stay, Suspect
+from policy.model.claims import ClaimKey
+from policy.model.histories import Eviction
+from policy.model.pods import Pod
+from policy.model.slices import DeviceId
+from policy.placement import budgets
+
+_PASS_SECONDS = 1
+_RETRY_SECONDS = 10
+"""How long a claim is left alone after a call for it has failed."""
+_STAYS = "StaysOnDevice"
+
+log = structlog.get_logger()
+
+
+@dataclass
+class BrokenDeviceController:
+    """Looks at the claims on broken devices every second, as reports, budgets, labels and the time all matter.
+
+    With no such device a pass does nothing.
+    """
+
+    evictor: Evictor
+    histories: HistoryKeeper
+    leaving: LeavingPods
+    readiness: Readiness
+    staying: dict[str, Stay] = field(default_factory=dict)
+    """By UID, the pods that stay, as of the last pass."""
+    would_evict: set[str] = field(default_factory=set)
+    """Under --observe, the UIDs of the pods that would go."""
+    open_breakers: dict[str, bool] = field(default_factory=dict)
+    """By driver."""
+    _evicted: dict[str, None] = field(default_factory=dict)
+    """Those that the watch does not yet show as terminating."""
+    _failed: dict[ClaimKey, float] = field(default_factory=dict)
+
+    @property
+    def _cluster(self) -> Cluster:
+        return self.evictor.cluster
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_PASS_SECONDS)
+            with faults.logged("could not look at the broken devices"):
+                await self.run_pass()
+
+    async def run_pass(self) -> None:
+        if not (self._cluster.policy.eviction.enabled and self.readiness.leading):
+            self.staying, self.would_evict, self.open_breakers = {}, set(), {}
+            return self._note_evicted()
+        if not self._is_current():
+            return None
+        self._note_evicted()
+        pacer, limits, staying, would_evict = Pacer(), self._limits(), dict[str, Stay](), set[str]()
+        breakers = {driver: limits.is_open(driver) for driver in limits.nodes}
+        self._failed = {key: until for key, until in self._failed.items() if until > self.histories.clock()}
+        for key in self._claims_on_suspects():
+            await pacer.yield_if_due()
+            if not (decision := self._decide(key, limits)):
+                continue
+            if decision.evict and not await self._carry_out(key, decision, would_evict):
+                decision = decision._replace(stay=tuple((pod, Stay.BUDGET) for pod in decision.evict))
+            elif decision.counts:
+                limits = self._limits()
+            for pod, cause in decision.stay:
+                breakers |= {decision.suspect.result.device.pool.driver: True} if cause is Stay.BREAKER else {}
+                if staying.setdefault(pod.uid, cause) is cause and self.staying.get(pod.uid) is not cause:
+                    self._tell(pod, decision.suspect, cause)
+        self.staying, self.would_evict, self.open_breakers = staying, would_evict, breakers
+        return None
+
+    def _is_current(self) -> bool:
+        return not (self.readiness.problem() or self.readiness.relisting())
+
+    def _note_evicted(self, *uids: str) -> None:
+        known = self._cluster.pods.items
+        self._evicted = {uid: None for uid in (*self._evicted, *uids) if uid in known and not known[uid].terminating}
+        self.leaving.set(BrokenDeviceController, tuple(self._evicted))
+
+    def _limits(self) -> Limits:
+        cluster = self._cluster
+        histories = [history for known in cluster.health.histories.values() for history in known.values()]
+        nodes: dict[str, set[str]] = {}
+        for pool in cluster.inventory.pools.values() if any(h.reported for h in histories) else ():
+            nodes.setdefault(pool.id.driver, set()).update(slice_info.source.node for slice_info in pool.slice_infos)
+        sizes = {driver: len(cluster.nodes.items if "" in names else names) for driver, names in nodes.items()}
+        return Limits.of(histories if sizes else (), sizes, cluster.policy.eviction, self.histories.clock())
+
+    def _claims_on_suspects(self) -> Iterator[ClaimKey]:
+        cluster, seen = self._cluster, set[ClaimKey]()
+        for pool in filter(None, map(cluster.inventory.pools.get, sorted(cluster.health.troubled))):
+            for name in sorted(pool.faulty() | pool.tainted()):
+                keys = {use.claim for use in pool.uses.get(name, ()) if not use.placeholder}
+                keys |= cluster.health.admin_claims.get(DeviceId(pool.id, name), set())
+                yield from sorted(keys - seen)
+                seen |= keys
+
+    def _decide(self, key: ClaimKey, limits: Limits) -> Decision | None:
+        cluster, health = self._cluster, self._cluster.health
+        if not (claim := cluster.claims.items.get(key)):
+            return None
+        suspects = []
+        for result in claim.results or ():
+            # Under --observe no quarantine is made, so the one that is due stands in for it.
+            record = health.active(result.device) or (
+                health.due.get(result.device) if self.histories.observing else None
+            )
+            suspects.append(
+                Suspect(result, cluster.inventory.find(result.device), record, health.history_of(result.device))
+            )
+        placed, going = cluster.ledger.pod_infos, set(self.leaving.uids)
+        holders = [placed[uid].pod for uid in sorted(cluster.users.get(key, ())) if uid in placed]
+        # A pod's namespace may opt it out, and a pod that is still being bound has to go with the others.
+        if not all(pod.node and pod.namespace in cluster.namespaces.items for pod in holders):
+            return None
+        holders = [replace(pod, terminating=True) if pod.uid in going else pod for pod in holders]
+        rules, now = cluster.policy.eviction, self.histories.clock()
+        return eviction.decide(claim, suspects, holders, cluster.namespaces.items, limits, rules, now)
+
+    async def _carry_out(self, key: ClaimKey, decision: Decision, would_evict: set[str]) -> bool:
+        """False if a budget stands in the way."""
+        pods = decision.evict
+        if len(budgets.allowed(self._cluster.budgets.items.values(), pods)) < len(pods):
+            return False
+        if self.histories.observing:
+            would_evict.update(pod.uid for pod in pods)
+            return True
+        if key in self._failed:
+            return self.staying.get(pods[0].uid) is not Stay.BUDGET
+        try:
+            if len(budgets.allowed(await self.evictor.rehearse(pods), pods)) < len(pods):
+                raise ApiError(429, "a budget has changed")
+            if self._is_current() and (again := self._decide(key, self._limits())) and again.evict == pods:
+                await self._evict(decision)
+        except ApiError as error:
+            self._failed[key] = self.histories.clock() + _RETRY_SECONDS
+            if error.status != 429 and not error.outdated:
+                log.warning("could not evict", claim="/".join(key), cause=str(error))
+                self.evictor.events.emit(about_pod(pods[0]), _STAYS, f"This pod could not be evicted: {error}")
+            return error.status != 429
+        return True
+
+    async def _evict(self, decision: Decision) -> None:
+        """It is counted first, so that no restart can lose the count."""
+        device, pods = decision.suspect.result.device, decision.evict
+        if decision.counts:
+            controllers = tuple(dict.fromkeys(pod.attributes.controller for pod in pods))
+            await self.histories.count(device, Eviction(math.ceil(self.histories.clock()), pods[0].node, controllers))
+        for pod in pods:
+            try:
+                await self.evictor.evict(pod, "EvictedFromDevice", f"Evicted from {_describe(decision.suspect)}", True)
+            except ApiError as error:
+                if decision.counts and error.definite and pod is pods[0]:
+                    await self.histories.take_back(device)
+                raise
+            self._note_evicted(pod.uid)
+            self.evictor.metrics.device_evictions.inc()
+            log.info("evicted", victim=str(pod), device=str(device))
+
+    def _tell(self, pod: Pod, suspect: Suspect, cause: Stay) -> None:
+        if not self.histories.observing:
+            message = f"This pod is not evicted, as {cause.meaning}. It holds {_describe(suspect)}"
+            self.evictor.events.emit(about_pod(pod), _STAYS, message)
+
+
+def _describe(suspect: Suspect) -> str:
+    info = suspect.device_info
+    return f"device {suspect.result.device}: {(info.fault or info.health).message}"

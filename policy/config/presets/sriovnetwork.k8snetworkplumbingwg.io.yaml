@@ -1,0 +1,5 @@
+# It publishes nothing on health.
+version: 1
+drivers:
+  - name: sriovnetwork.k8snetworkplumbingwg.io
+    nodeAllocatableResources: {}

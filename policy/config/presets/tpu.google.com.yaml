@@ -1,0 +1,5 @@
+# Its health comes through the kubelet.
+version: 1
+drivers:
+  - name: tpu.google.com
+    nodeAllocatableResources: {}
