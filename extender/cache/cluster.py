@@ -322,7 +322,8 @@ class Cluster:
             self.dirty_nodes.add(name)
 
     def _rule_changed(self, old: TaintRule | None, new: TaintRule | None) -> None:
-        self.inventory.rule_changed(old, new)
+        applies = new and (new.has_selector or features.of(self.minor).applies_rules_without_selector)
+        self.inventory.rule_changed(old, new if applies else None)
         self.health.quarantine_changed(old.quarantine if old else None, new.quarantine if new else None)
 
     def _budget_changed(self, old: Budget | None, new: Budget | None) -> None:

@@ -218,7 +218,7 @@ def _tainted(device_info: DeviceInfo, rule: TaintRule) -> DeviceInfo:
     taints = (rule.taint,) if rule.taint else ()
     if rule.quarantine:
         return device_info._replace(withheld=device_info.withheld + taints)
-    findings = health.from_taints(taints, device_info.config)
+    findings = health.from_taints(taints if rule.has_selector else (), device_info.config)
     return device_info._replace(taints=device_info.taints + taints, findings=(*device_info.findings, *findings))
 
 

@@ -73,7 +73,7 @@ class Quotas:
 
     def quota_changed(self, old: Quota | None, new: Quota | None) -> None:
         changed = new or old
-        if not (self._enforced and changed):
+        if not (self._enforced and changed) or (old and new and old._replace(used=new.used) == new):
             return
         usages = self._usages.setdefault(changed.namespace, {})
         usages.pop(changed.name, None)

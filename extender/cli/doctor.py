@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
+from extender.analysis.snapshot import Wanted
 from extender.cache.cluster import Cluster
 from extender.cli import options, output
-from extender.cli.snapshot import Source, Wanted
+from extender.cli.snapshot import Source
 from extender.doctor import facts, install_checks, ledger_checks
 from extender.doctor.facts import Facts
 from extender.kube import api as calls
@@ -23,11 +24,13 @@ CHECKS = {
     "routing": install_checks.routing,
     "policy": install_checks.policy,
     "drivers": ledger_checks.drivers,
+    "pools": ledger_checks.pools,
     "nodes": ledger_checks.nodes,
     "hidden-claims": ledger_checks.hidden_claims,
     "devices": ledger_checks.devices,
     "health-sources": ledger_checks.health_sources,
     "autoscalers": install_checks.autoscalers,
+    "kueue": install_checks.kueue,
     "known-bugs": ledger_checks.known_bugs,
 }
 

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from extender.cli import output, what_if
-from extender.cli.explanation import takes_the_pod
+from extender.analysis import what_if
+from extender.analysis.explanation import takes_the_pod
+from extender.cli import output
 from extender.cli.output import Cell
 from policy.model.fields import Json
 
@@ -14,8 +15,20 @@ _RULED_OUT = "the pod's selector, affinity or tolerations rule this node out"
 
 
 def show(report: Json, wide: bool) -> None:
-    if report["room"] is None:
-        return _show_namespace(report)
+    for index, one in enumerate(report.get("templates") or [report]):
+        if index:
+            output.note()
+        if one.get("template"):
+            output.note(f"Template {one['template']}:")
+        if one["room"] is None:
+            _show_namespace(one)
+        else:
+            _show_nodes(one, wide)
+
+
+def _show_nodes(report: Json, wide: bool) -> None:
+    if report.get("waiting"):
+        output.note(f"Pod {report['pod']} is pending. {report['waiting']['message']}")
     nodes = report["nodes"]
     eligible = [node for node in nodes if node["eligible"]]
     others = f" It may not use {len(nodes) - len(eligible)} more." if len(eligible) < len(nodes) else ""
@@ -27,7 +40,6 @@ def show(report: Json, wide: bool) -> None:
     output.note()
     for line in _conclusions(report, eligible):
         output.note(line)
-    return None
 
 
 def _conclusions(report: Json, eligible: list[Json]) -> list[str]:
@@ -60,6 +72,7 @@ def _grouped(nodes: list[Json]) -> list[list[Json]]:
     for node in nodes:
         verdict = (
             node["cause"],
+            (node["shortage"] or {}).get("cause"),
             node["excludedBy"],
             node["uncertain"],
             bool(node["preemption"]),
@@ -82,6 +95,8 @@ def _row(group: list[Json]) -> tuple[Cell, ...]:
 def _show_namespace(report: Json) -> None:
     state = f"is bound to node {report['boundTo']}" if report["boundTo"] else "has no node"
     output.say(f"Pod {report['pod']} {state}. It needs {', '.join(output.pairs(report['requests'])) or 'no requests'}.")
+    if report.get("waiting") and not report["scheduler"]:
+        output.say(report["waiting"]["message"])
     if report["scheduler"]:
         output.say(f"The scheduler says: {report['scheduler']}")
     for name, devices in report["claims"].items():
@@ -111,11 +126,12 @@ def _details(node: Json) -> list[str]:
         by_pool.setdefault(pool, []).append(name if count == 1 else f"{name} ({count} shares)")
     lines += [f"devices of {pool}: {', '.join(names)}" for pool, names in by_pool.items()]
     resource = node["resource"]
-    holders = [holder for holder in node["holders"] if resource in holder["requests"]]
-    for holder in holders[:_HOLDERS_SHOWN]:
+    holders = ["{holder} holds {devices}".format(**holder) for holder in (node["shortage"] or {}).get("holders", ())]
+    for holder in (holder for holder in node["holders"] if resource in holder["requests"]):
         claimed = f" ({holder['claimed'][resource]} claimed)" if resource in holder["claimed"] else ""
         state = "" if holder["state"] == "bound" else f", {holder['state']}"
-        lines.append(f"{holder['pod']} holds {holder['requests'][resource]}{claimed}{state}")
+        holders.append(f"{holder['pod']} holds {holder['requests'][resource]}{claimed}{state}")
+    lines += holders[:_HOLDERS_SHOWN]
     if len(holders) > _HOLDERS_SHOWN:
         lines.append(f"and {len(holders) - _HOLDERS_SHOWN} more pods, which -o json lists")
     lines += [_quota(q) for q in node["quota"] if not q["exceeded"]]

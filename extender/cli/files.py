@@ -1,6 +1,7 @@
 """Reads the policy file and manifests."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -39,14 +40,25 @@ def read_objects(paths: Iterable[str]) -> list[Parsed]:
 
 
 def read_manifests(paths: Iterable[str]) -> list[tuple[str, Json]]:
-    """Each object of a kind that we read, in the version that we parse, with the file that it came from."""
-    found = []
+    """Each object of a kind that we read, in the version that we parse, or with pod templates; and its file."""
+    found, generated = [], Counter[tuple[str, str]]()
     for path in paths:
         with blaming(path):
             for raw in _flatten(documents.load(_read(path, documents.MAX_BYTES))):
                 with blaming(f"{raw['kind']} {_name(raw)}"):
-                    found += [(path, converted)] if (converted := versions.convert(raw)) else []
+                    if converted := versions.convert(raw) or workloads.as_custom(raw):
+                        found.append((path, _with_name(converted, generated)))
     return found
+
+
+def _with_name(raw: Json, generated: Counter[tuple[str, str]]) -> Json:
+    """`generateName` serves as the name. A second object with the same one gets a 2 after it."""
+    metadata = fields.section(raw, "metadata")
+    if metadata.get("name") or not (prefix := fields.text(metadata, "generateName")):
+        return raw
+    generated[raw["kind"], prefix] += 1
+    serial = generated[raw["kind"], prefix]
+    return raw | {"metadata": metadata | {"name": f"{prefix}{serial if serial > 1 else ''}"}}
 
 
 def parse_objects(manifests: list[tuple[str, Json]], classes: list[Json], namespace: str | None = None) -> list[Parsed]:
@@ -111,7 +123,7 @@ def _misspelled(kind: str) -> bool:
 
 def _name(raw: Json) -> str:
     metadata = raw.get("metadata")
-    return str(metadata.get("name") or "") if isinstance(metadata, dict) else ""
+    return str(metadata.get("name") or metadata.get("generateName") or "") if isinstance(metadata, dict) else ""
 
 
 @contextmanager

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
+from extender.analysis.snapshot import LEDGER_KINDS, Reading, Snapshot, Wanted
 from extender.cache.cluster import Cluster
 from extender.cli import files, output
-from extender.cli.snapshot import LEDGER_KINDS, Reading, Snapshot, Source, Wanted
 from extender.kube import api as calls
 from extender.kube import discovery, installation, listing
 from extender.kube.api import Api
@@ -22,7 +22,20 @@ _NAMESPACED = (kinds.POD, kinds.CLAIM, kinds.TEMPLATE, kinds.QUOTA, kinds.BUDGET
 _PROGRESS_EVERY = 200
 
 
-async def read(source: Source, wanted: Wanted, policy: Policy, named: str) -> Reading:
+class _Source(Protocol):
+    @property
+    def kubeconfig(self) -> str | None: ...
+    @property
+    def context(self) -> str | None: ...
+    @property
+    def policy_file(self) -> str | None: ...
+    @property
+    def namespace(self) -> str | None: ...
+    @property
+    def scope(self) -> str | None: ...
+
+
+async def read(source: _Source, wanted: Wanted, policy: Policy, named: str) -> Reading:
     async with calls.connect(source.kubeconfig, source.context) as api:
         server, installed = await discovery.discover(api), await installation.find(api, source.namespace)
         if not source.policy_file and "policy.yaml" in installed.config:
@@ -30,19 +43,19 @@ async def read(source: Source, wanted: Wanted, policy: Policy, named: str) -> Re
         policy = replace(policy, enforces_quota=policy.enforces_quota or wanted.counts_quota)
         homes = [installed.namespace, source.namespace or api.namespace]
         cluster, forbidden = Cluster(policy, homes, server.minor), []
-        prefix = (wanted.subject or "").rpartition("/")[0]
-        namespace = (
-            source.scope or ("" if workloads.kind_named(prefix) else prefix) or source.namespace or api.namespace
-        )
+        prefix, usual = (wanted.subject or "").rpartition("/")[0], source.namespace or api.namespace
+        custom = await _custom_workloads(api, wanted.subject or "", source.scope or usual)
+        namespace = source.scope or ("" if custom or workloads.kind_named(prefix) else prefix) or usual
+        optional = [*wanted.optional, *([] if policy.enforces_quota else [kinds.QUOTA])]
         for kind in kinds.BY_NAME.values():
-            needed = kind in (*LEDGER_KINDS, *wanted.extra) and (kind is not kinds.QUOTA or policy.enforces_quota)
-            if needed and (where := server.path(kind)):
+            if kind in (*LEDGER_KINDS, *wanted.extra) and (where := server.path(kind)):
                 try:
                     await _list(api, kind, where, cluster)
                 except ApiError as error:
                     if error.status == 403 and kind in kinds.FOR_OTHER_FILTERS:
                         continue
-                    if error.status != 403 or not (wanted.partial or (wanted.only_slices and kind is not kinds.SLICE)):
+                    dispensable = kind in optional or (wanted.only_slices and kind is not kinds.SLICE)
+                    if error.status != 403 or not (wanted.partial or dispensable):
                         raise
                     forbidden.append(kind.plural)
                     if wanted.partial:
@@ -51,7 +64,7 @@ async def read(source: Source, wanted: Wanted, policy: Policy, named: str) -> Re
                         await _list(api, kind, calls.path(kind, installed.namespace), cluster)
         objects = await _admission_objects(api, wanted.subject, namespace) if wanted.subject else []
         snapshot = Snapshot(cluster, api.namespace, server.taint_rules)
-        return Reading(snapshot, named, installed.namespace, True, tuple(forbidden), objects)
+        return Reading(snapshot, named, installed.namespace, True, tuple(forbidden), objects + custom)
 
 
 def _installed_policy(installed: Installation, may_be_bad: bool) -> tuple[Policy, str] | None:
@@ -86,6 +99,21 @@ async def _list_namespace(api: Api, kind: Kind, namespace: str, cluster: Cluster
     except ApiError as error:
         if error.status != 403 or kind is kinds.POD:
             raise
+
+
+async def _custom_workloads(api: Api, subject: str, namespace: str) -> list[Json]:
+    """The operator's workload that the subject names, unless it names a pod or one of Kubernetes' own kinds."""
+    prefix, _, name = subject.rpartition("/")
+    if not (prefix and name) or workloads.kind_named(prefix):
+        return []
+    if "." not in prefix and await installation.readable(api, calls.path(kinds.POD, prefix, name)):
+        return []
+    for kind in await discovery.kinds_named(api, prefix):
+        if raw := await installation.readable(api, calls.path(kind, namespace, name)):
+            if not (custom := workloads.as_custom(raw)):
+                raise Malformed(f"{kind.name} {name} has no pod template")
+            return [custom | {"askedAs": prefix}]
+    return []
 
 
 async def _admission_objects(api: Api, subject: str, namespace: str) -> list[Json]:

@@ -15,6 +15,7 @@ _COMMANDS: tuple[str, ...] = (
     "serve",
     "webhook",
     "explain",
+    "pending",
     "nodes",
     "devices",
     "usage",

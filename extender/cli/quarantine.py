@@ -8,9 +8,11 @@ from typing import Any
 
 import click
 
+from extender.analysis import devices
+from extender.analysis.snapshot import Reading, Wanted
 from extender.cache.cluster import Cluster
-from extender.cli import devices, options, output
-from extender.cli.snapshot import Reading, Source, Wanted
+from extender.cli import options, output
+from extender.cli.snapshot import Source
 from extender.controllers.quarantine import new_location
 from extender.kube import api as calls
 from extender.kube import claims as kube_claims

@@ -5,8 +5,10 @@ from typing import Any
 
 import click
 
-from extender.cli import devices, options, output
-from extender.cli.snapshot import PRESETS, Reading, Source, Wanted
+from extender.analysis import devices
+from extender.analysis.snapshot import PRESETS, Reading, Wanted
+from extender.cli import options, output
+from extender.cli.snapshot import Source
 from extender.kube import api as calls
 from extender.kube import quarantines as objects
 from extender.kube.api import Api

@@ -64,6 +64,7 @@ async def run(settings: Settings, policy: Policy, started: float) -> None:
     selector_worker.shared().start()
     running.freeze_survivors_of_slow_collections()
     async with calls.connect(settings.kubeconfig, settings.context) as api, AsyncExitStack() as stack:
+        api.waits_when_throttled = False
         service = Service(api, settings, policy)
         tls = settings.certificates.listening if settings.certificates else None
         await running.listen(

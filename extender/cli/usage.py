@@ -1,18 +1,16 @@
 """`usage`: what each namespace's pods request and claim, against its quotas."""
 
-from collections import Counter
 from typing import Any
 
 import click
 
-from extender.cache.cluster import Cluster
+from extender.analysis import usage
+from extender.analysis.snapshot import Wanted
 from extender.cli import options, output
-from extender.cli.snapshot import Source, Wanted
-from policy.accounting.quota import QuotaLine
-from policy.model import kinds, matching, quantity
+from extender.cli.snapshot import Source
+from policy.model import kinds
 from policy.model.fields import Json
 from policy.model.matching import Selector
-from policy.placement.node_info import PodInfo
 
 
 @click.command("usage")
@@ -30,50 +28,12 @@ def command(names: tuple[str, ...], selector: Selector, form: str, **source: Any
     wanted = {*names, *filter(None, [origin.scope, origin.namespace])}
     origin = origin._replace(scope=min(wanted) if len(wanted) == 1 else None, namespace=None)
     reading = origin.read(Wanted([kinds.QUOTA], partial=True, counts_quota=True))
-    cluster = reading.cluster
-    by_namespace: dict[str, list[PodInfo]] = {name: [] for name in wanted or dict(cluster.resource_quotas.items.keys())}
-    for pod_info in cluster.ledger.pod_infos.values():
-        pod = pod_info.pod
-        if (not wanted or pod.namespace in wanted) and matching.selects(selector, pod.attributes.labels):
-            by_namespace.setdefault(pod.namespace, []).append(pod_info)
     report = {
-        "namespaces": [_describe(cluster, *item) for item in sorted(by_namespace.items())],
+        "namespaces": usage.by_namespace(reading.cluster, wanted, selector),
         "forbidden": reading.forbidden,
         "policy": reading.policy,
     }
     output.print_report(report, form, _print)
-
-
-def _describe(cluster: Cluster, name: str, pod_infos: list[PodInfo]) -> Json:
-    total = quantity.total(pod_info.total for pod_info in pod_infos)
-    requested = quantity.total(pod_info.requested for pod_info in pod_infos)
-    claims = map(cluster.claims.items.get, {key for pod_info in pod_infos for key in pod_info.pod.claim_keys()})
-    devices = {result.device for claim in claims if claim for result in claim.results or () if not result.admin}
-    return {
-        "name": name,
-        "pods": len(pod_infos),
-        "resources": {
-            resource: {
-                "requested": quantity.format_amount(resource, requested.get(resource, 0)),
-                "claimed": quantity.format_amount(resource, amount - requested.get(resource, 0)),
-                "total": quantity.format_amount(resource, amount),
-            }
-            for resource, amount in sorted(total.items())
-        },
-        "devices": dict(sorted(Counter(device.pool.driver for device in devices).items())),
-        "quotas": list(map(_quota_line, cluster.quotas.usage(name))),
-    }
-
-
-def _quota_line(line: QuotaLine) -> Json:
-    used, hard = (quantity.format_amount(line.resource, amount) for amount in (line.used, line.hard))
-    return {
-        "name": line.quota,
-        "resource": line.resource,
-        "used": used,
-        "hard": hard,
-        "exceeded": line.used > line.hard,
-    }
 
 
 def _print(report: Json, wide: bool) -> None:

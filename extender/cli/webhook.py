@@ -33,7 +33,7 @@ from extender.webhook.mutate import Mutator, Options
 from extender.webhook.scheduler_lease import SchedulerLease
 from policy.admission.routing import Routing
 from policy.config.settings import Policy
-from policy.model import kinds
+from policy.model import features, kinds
 
 log = structlog.get_logger()
 
@@ -107,6 +107,7 @@ async def run(settings: Settings, policy: Policy) -> None:
     selector_worker.shared().start()
     running.freeze_survivors_of_slow_collections()
     async with calls.connect(settings.kubeconfig, settings.context) as api, AsyncExitStack() as stack:
+        api.waits_when_throttled = False
         cache, readiness = AdmissionCache(api, Cluster(policy)), Readiness()
         metrics = WebhookMetrics(lambda: not readiness.cache_problem())
 
@@ -119,7 +120,8 @@ async def run(settings: Settings, policy: Policy) -> None:
             return prometheus_client.generate_latest(metrics.registry)
 
         await running.listen(stack, probes.monitoring_app(unreadiness, scrape), settings.metrics_listen)
-        server = await discovery.patiently(lambda: discovery.discover(api))
+        latest = discovery.Discovery(api)
+        server = await latest.first()
         await _check_permissions(api, settings, cache, server)
         jobs: list[Job] = []
         certificates = settings.certificates
@@ -141,20 +143,32 @@ async def run(settings: Settings, policy: Policy) -> None:
         if lease.names:
             await lease.read()
             jobs.append(lease.run())
-        mutator = Mutator(cache, readiness, metrics, settings.options, lambda: lease.is_live)
+        mutator = Mutator(
+            cache,
+            readiness,
+            metrics,
+            settings.options,
+            lambda: lease.is_live,
+            lambda: features.of(latest.server.minor).defaults_pod_limits,
+        )
         mutating = probes.add_to(app.mutating_app(mutator), unreadiness)
         await running.listen(stack, mutating, settings.listen, certificates.listening if certificates else None)
 
         readiness.informers = [
             Informer(api, kind, sink, partial(server.path, kind)) for kind, sink in cache.sinks.items()
         ]
-        jobs += [api.keep_fresh(), *(informer.run() for informer in readiness.informers)]
+        jobs += [api.keep_fresh(), _follow(latest), *(informer.run() for informer in readiness.informers)]
         if settings.policy_file:
             load = partial(files.read_policy, settings.policy_file)
             jobs.append(reloading.follow_policy(Path(settings.policy_file), load, cache.cluster, readiness, metrics))
         log.info("starting", kubernetes=f"1.{server.minor}", observe=settings.options.observe)
         async with running.until_stopped(jobs):
             log.info("stopping")
+
+
+async def _follow(latest: discovery.Discovery) -> None:
+    while True:
+        await latest.refreshed()
 
 
 async def _check_permissions(api: Api, settings: Settings, cache: AdmissionCache, server: Server) -> None:

@@ -1,6 +1,7 @@
 """Reads what an install looks like from outside. It only ever sends GET."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -12,8 +13,8 @@ from extender.kube.api import Api
 from extender.kube.errors import ApiError
 from extender.kube.installation import NAME, Installation
 from extender.kube.lease import LEASE
-from policy.model import fields, kinds, workloads
-from policy.model.fields import Json
+from policy.model import documents, fields, kinds, workloads
+from policy.model.fields import Json, Malformed
 
 _WEBHOOK = f"{NAME}-webhook"
 _CONFIGURATION = f"/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/zz-{NAME}"
@@ -40,6 +41,10 @@ class Facts:
     """Their containers."""
     webhook_pod: Json = field(default_factory=dict)
     """The template of the webhook's Deployment."""
+    version: Json = field(default_factory=dict)
+    """The API server's answer to /version."""
+    kueue: Json = field(default_factory=dict)
+    """Kueue's Configuration."""
 
 
 async def gather(api: Api, namespace: str | None) -> Facts:
@@ -55,7 +60,12 @@ async def gather(api: Api, namespace: str | None) -> Facts:
         facts.webhook_error = await _probe_webhook(api, installed.namespace)
         deployment = await installation.readable(api, calls.path(workloads.DEPLOYMENT, installed.namespace, _WEBHOOK))
         facts.webhook_pod = fields.section(fields.section(deployment, "spec"), "template")
-    facts.autoscalers = await _autoscalers(api)
+    facts.version = await api.get("/version")
+    for namespace, spec in await _deployments(api):
+        for container in fields.sections(spec, "containers"):
+            image = fields.text(container, "image")
+            facts.autoscalers += [container] if "cluster-autoscaler" in image or "karpenter" in image else []
+            facts.kueue = facts.kueue or (await _kueue_configuration(api, namespace, spec) if "kueue" in image else {})
     return facts
 
 
@@ -97,17 +107,26 @@ async def _probe_webhook(api: Api, namespace: str) -> str:
     return ""
 
 
-async def _autoscalers(api: Api) -> list[Json]:
-    containers = []
+async def _deployments(api: Api) -> list[tuple[str, Json]]:
+    """The namespace and the pod spec of each."""
+    found = []
     try:
         async for page in listing.pages(api, calls.path(workloads.DEPLOYMENT)):
             for deployment in fields.sections(page, "items"):
-                containers += fields.sections(
-                    workloads.pod_of(deployment | {"kind": "Deployment"})["spec"], "containers"
-                )
+                pod = workloads.pod_of(deployment | {"kind": "Deployment"})
+                found.append((pod["metadata"]["namespace"], pod["spec"]))
     except ApiError as error:
         if error.status != 403:
             raise
-    return [
-        c for c in containers if any(name in fields.text(c, "image") for name in ("cluster-autoscaler", "karpenter"))
-    ]
+    return found
+
+
+async def _kueue_configuration(api: Api, namespace: str, spec: Json) -> Json:
+    for name in filter(None, (fields.section(v, "configMap").get("name") for v in fields.sections(spec, "volumes"))):
+        found = await installation.readable(api, calls.path(kinds.POD._replace(plural="configmaps"), namespace, name))
+        for text in fields.section(found, "data").values():
+            with suppress(Malformed):
+                for document in documents.load(text.encode()):
+                    if isinstance(document, dict) and str(document.get("apiVersion")).startswith("config.kueue."):
+                        return document
+    return {}

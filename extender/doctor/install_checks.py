@@ -8,7 +8,7 @@ from extender.cache.cluster import Cluster
 from extender.doctor.facts import Facts
 from extender.doctor.finding import Finding
 from policy.config import settings
-from policy.model import documents, features, fields
+from policy.model import documents, features, fields, quantity
 from policy.model.fields import Json, Malformed
 
 SHARED_GATES = [
@@ -28,7 +28,7 @@ SHARED_GATES = [
     "PodLevelResources",
 ]
 """The gates that the API server and the scheduler both act on."""
-_OFF_IN_BETA = {"DRADeviceTaintRules"}
+_OFF_IN_BETA = {"DRADeviceTaintRules", "DRAWorkloadResourceClaims", "GenericWorkload"}
 _UNTRIED_SECONDS = 60
 _TRUE = ("true", "t", "1")
 
@@ -40,8 +40,12 @@ def versions(facts: Facts, cluster: Cluster) -> Finding:
     tag = re.search(r":v?1\.([0-9]+)[^/]*$", fields.text(_scheduler(facts), "image"))
     if not tag:
         return Finding("ok", f"{server}. The scheduler's image does not show its version.")
-    if not (lag := cluster.minor - int(tag[1])):
+    emulated = re.search(r"1\.([0-9]+)", _flag(_scheduler(facts), "emulated-version"))
+    if not (lag := cluster.minor - int((emulated or tag)[1])):
         return Finding("ok", f"{server}, as is the scheduler.")
+    if not emulated and tag[1] == fields.text(facts.version, "minor").rstrip("+"):
+        fix = f"Add --emulated-version=1.{cluster.minor} to scheduler.extraArgs."
+        return Finding("warn", f"{server} by emulation, but the scheduler runs as 1.{tag[1]}.", fix)
     fix = "Run `helm upgrade` with scheduler.image.tag unset, or set it to the cluster's version."
     return Finding("warn" if lag == 1 else "fail", f"{server}, but the scheduler is 1.{tag[1]}.", fix)
 
@@ -166,6 +170,17 @@ def autoscalers(facts: Facts, cluster: Cluster) -> Finding:
         if "karpenter" in fields.text(container, "image") and ignores.lower() in _TRUE:
             return Finding("warn", "Karpenter skips every pod that has claims.", "Give it IGNORE_DRA_REQUESTS=false.")
     return Finding("ok", f"Found {len(facts.autoscalers)} autoscalers in the cluster, and no setting that defeats us.")
+
+
+def kueue(facts: Facts, cluster: Cluster) -> Finding:
+    if not facts.kueue:
+        return Finding("ok", "No configuration of Kueue was found.")
+    for mapping in fields.sections(fields.section(facts.kueue, "resources"), "deviceClassMappings"):
+        if facts.webhook and quantity.is_compute(name := fields.text(mapping, "name")):
+            classes = ", ".join(fields.texts(mapping, "deviceClassNames"))
+            message = f"Kueue maps {classes} to {name}, and also reads our figure, so it charges mirrored pods twice."
+            return Finding("warn", message, f"In its deviceClassMappings, use a name other than {name}.")
+    return Finding("ok", "Kueue charges no claim twice.")
 
 
 def _is_webhook_only(facts: Facts) -> bool:

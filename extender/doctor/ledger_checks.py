@@ -14,6 +14,16 @@ def drivers(facts: Facts, cluster: Cluster) -> Finding:
     return Finding("ok", "Every driver's devices are counted.")
 
 
+def pools(facts: Facts, cluster: Cluster) -> Finding:
+    if bad := sorted("/".join(pool.id) for pool in cluster.inventory.pools.values() if not pool.valid):
+        message = (
+            f"{len(bad)} pools, such as {bad[0]}, are incomplete or invalid. The scheduler may not use their devices, "
+            "and gives up on any pod that asks their nodes for all devices, of whichever driver."
+        )
+        return Finding("warn", message, "Read the driver's log: the API server may have refused one of its slices.")
+    return Finding("ok", "Every pool is complete.")
+
+
 def hidden_claims(facts: Facts, cluster: Cluster) -> Finding:
     if pods := sorted(str(pod_info.pod) for pod_info in cluster.ledger.pod_infos.values() if pod_info.hidden):
         message = (

@@ -5,7 +5,6 @@ import json
 import re
 import ssl
 import time
-import urllib.request
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import lru_cache, partial
@@ -13,12 +12,12 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 import aiohttp
+import aiohttp_socks
 import orjson
-from kubernetes.aio.client.rest import RESTClientObject
 from multidict import CIMultiDict
 
 from extender import faults
-from extender.kube import credentials
+from extender.kube import credentials, proxies
 from extender.kube.credentials import Credentials, CredentialsError
 from extender.kube.errors import ApiError
 from policy.model.fields import Json, Malformed
@@ -31,6 +30,8 @@ CALL_SECONDS = 10.0
 REFRESH_SECONDS = 30
 _RELOAD_GAP_SECONDS = 1
 _MAX_DEPTH = 100
+_MAX_THROTTLED = 10
+_PROXY_ERRORS = (aiohttp_socks.ProxyError, aiohttp_socks.ProxyConnectionError, aiohttp_socks.ProxyTimeoutError)
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+"?)*+(?:([\[{])|([\]}])|\Z)', re.DOTALL)
 
 _quote = lru_cache(256)(partial(quote, safe=""))
@@ -49,16 +50,16 @@ def path(kind: Kind, namespace: str = "", name: str = "", subresource: str = "")
 class Api:
     """A connection to the API server.
 
-    Every failure is an `ApiError`. Nothing is retried, except once after reloading refused credentials.
+    Every failure is an `ApiError`. A call is made again after reloading refused credentials, and after a 429 that
+    says how long to wait. A server that has its own deadlines turns that off, for all but a list's later pages.
     """
 
     def __init__(self, found: Credentials) -> None:
         self._credentials = found
         self._configuration: Any = found.configuration
         self._configuration.connection_pool_maxsize = 0  # Slow binds must not starve the others.
-        # With trust_env, aiohttp looks for proxies in a thread on every call.
-        self._configuration.client_session_kwargs = {"trust_env": bool(urllib.request.getproxies())}
-        self._client = RESTClientObject(self._configuration)
+        self._client: Any = proxies.Client(self._configuration)
+        self.waits_when_throttled = True
         self._reloading = asyncio.Lock()
         self._reloaded = 0.0
 
@@ -135,7 +136,9 @@ class Api:
     ) -> aiohttp.ClientResponse:
         url = f"{self._configuration.host}{where}{'?' + urlencode(query) if query else ''}"
         timeout = aiohttp.ClientTimeout(total=seconds, ceil_threshold=3600)
-        for retry in (False, True):
+        waits = self.waits_when_throttled or "continue" in (query or ())
+        reloaded, chances = False, _MAX_THROTTLED if waits and not where.endswith("/eviction") else 0
+        while True:
             headers = CIMultiDict({"Content-Type": content_type, "Accept": JSON, "User-Agent": "dra-extender"})
             headers.extend(self._credentials.impersonation)
             if token := self._configuration.api_key.get("BearerToken"):
@@ -143,12 +146,16 @@ class Api:
             answer = await self._client.request(method, url, headers, body, _request_timeout=timeout)
             response: aiohttp.ClientResponse = answer.response
             if response.status < 300:
-                break
+                return response
             error = ApiError.from_answer(response.status, await response.read(), response.headers.get("Retry-After"))
-            if retry or response.status != 401:
+            if error.status == 429 and 0 < error.retry_after <= seconds and chances:
+                chances -= 1
+                await asyncio.sleep(error.retry_after)
+            elif error.status == 401 and not reloaded:
+                reloaded = True
+                await self._reload()
+            else:
                 raise error
-            await self._reload()
-        return response
 
     async def _reload(self) -> None:
         async with self._reloading:
@@ -167,7 +174,7 @@ class Api:
         host = self._configuration.host
         try:
             yield
-        except (aiohttp.ClientConnectorError, aiohttp.InvalidURL) as error:
+        except (aiohttp.ClientConnectorError, aiohttp.InvalidURL, *_PROXY_ERRORS) as error:
             raise ApiError(0, f"cannot reach the API server at {host}: {error}", sent=False) from None
         except TimeoutError:
             raise ApiError(0, f"the API server at {host} did not answer in time") from None

@@ -10,7 +10,7 @@ from extender.kube import api as calls
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
 from policy.model import fields, kinds
-from policy.model.fields import Malformed
+from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
 
 T = TypeVar("T")
@@ -55,6 +55,25 @@ async def discover(api: Api) -> Server:
         if any(resource.get("name") == kinds.TAINT_RULE.plural for resource in resources):
             return Server(int(minor[0]), kinds.TAINT_RULE._replace(version=name))
     return Server(int(minor[0]), None)
+
+
+async def kinds_named(api: Api, spelling: str) -> list[Kind]:
+    """The namespaced kinds that go by a name which kubectl takes, such as `mpijob` or `mpijobs.kubeflow.org`."""
+    name, _, wanted = spelling.lower().partition(".")
+
+    async def of(group: Json) -> list[Kind]:
+        version = fields.text(fields.section(group, "preferredVersion"), "version")
+        with suppress(ApiError):  # An aggregated API may be down.
+            return [
+                kinds.POD._replace(name=item["kind"], group=group["name"], plural=item["name"], version=version)
+                for item in fields.sections(await api.get(f"/apis/{group['name']}/{version}"), "resources")
+                if item.get("namespaced") and "/" not in item["name"]
+                if name in (item["name"], item["kind"].lower(), *fields.texts(item, "shortNames"))
+            ]
+        return []
+
+    groups = [group for group in fields.sections(await api.get("/apis"), "groups") if wanted in ("", group["name"])]
+    return [kind for found in await asyncio.gather(*map(of, groups)) for kind in found]
 
 
 class Discovery:

@@ -1,4 +1,4 @@
-"""Reads a kubeconfig as kubectl does, where the client library falls short: exec plugins and impersonation."""
+"""Reads a kubeconfig as kubectl does, where the client library falls short: lists, plugins, impersonation."""
 
 import asyncio
 import os
@@ -10,8 +10,9 @@ from typing import IO, Any
 from urllib.parse import quote
 
 import orjson
+import yaml
 from kubernetes.aio.config import ConfigException
-from kubernetes.aio.config.kube_config import KubeConfigLoader, KubeConfigMerger
+from kubernetes.aio.config.kube_config import ConfigNode, KubeConfigLoader
 
 from policy.model import fields
 from policy.model.fields import Json
@@ -26,7 +27,7 @@ class Loader(KubeConfigLoader):
     _cluster: Any
 
     def __init__(self, paths: str, context: str | None) -> None:
-        super().__init__(KubeConfigMerger(paths).config, context, config_base_path=None)  # type: ignore[no-untyped-call]
+        super().__init__(_merged(paths), context, config_base_path=None)  # type: ignore[no-untyped-call]
         self._expiry: datetime | None = None
         self._certificate: IO[str] | None = None
 
@@ -95,6 +96,19 @@ class Loader(KubeConfigLoader):
         own = [e for e in fields.sections(cluster, "extensions") if e["name"] == "client.authentication.k8s.io/exec"]
         info = {key: value for key, value in cluster.items() if key != "extensions"}
         return info | {"config": own[0].get("extension") if own else None}
+
+
+def _merged(paths: str) -> Any:
+    """The first file to set a key wins. Each entry remembers its file, which its relative paths start from."""
+    merged: Json = {"current-context": "", "clusters": [], "contexts": [], "users": []}
+    for path in filter(Path.is_file, (Path(part).expanduser() for part in paths.split(os.pathsep) if part)):
+        config = yaml.safe_load(path.read_bytes()) or {}
+        merged["current-context"] = merged["current-context"] or config.get("current-context") or ""
+        for key in ("clusters", "contexts", "users"):
+            known = {entry["name"] for entry in merged[key]}
+            new = [entry for entry in config.get(key) or () if entry["name"] not in known]
+            merged[key] += [ConfigNode(key, entry, str(path)) for entry in new]
+    return ConfigNode(paths, merged, paths)
 
 
 def _status_of(answer: bytes, command: str) -> Json:

@@ -1,5 +1,6 @@
 """Writes the objects that withhold a device from the allocator: placeholder claims and DeviceTaintRules."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from extender.kube import api as calls
@@ -92,7 +93,7 @@ async def end(api: Api, location: Location, quarantine: Quarantine, held: bool) 
     if not (location.namespace and quarantine.allocated):
         return await _delete(api, location.path(device), version)
     if not quarantine.record.ended:
-        version = await update(api, location, quarantine, quarantine.record._replace(ended=True, expires=None))
+        version = await update(api, location, quarantine, replace(quarantine.record, ended=True, expires=None))
     if held:
         return None
     try:

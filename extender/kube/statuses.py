@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable, Sequence
 
+import structlog
+
 from extender.kube import pods
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
-from policy.model import claim_statuses, fields
+from policy.model import claim_statuses, features, fields
 from policy.model.claim_statuses import ClaimStatus
 from policy.model.fields import Json
 from policy.model.pods import EXTENDED, Pod
@@ -15,6 +17,8 @@ UNKNOWN, NONE, V136, V137 = SHAPES = ("unknown", "none", "1.36", "1.37")
 RECHECK_SECONDS = 300
 """How long we believe that the server keeps neither shape. The other answers are checked by every write."""
 
+log = structlog.get_logger()
+
 
 class StatusWriter:
     """Writes a pod's claim statuses, and learns from each answer which shape the server keeps.
@@ -22,9 +26,14 @@ class StatusWriter:
     A server silently drops a shape that it does not know, and both with the gate off.
     """
 
-    def __init__(self, api: Api, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        api: Api,
+        clock: Callable[[], float] = time.monotonic,
+        minor: Callable[[], int] = lambda: features.LATEST_MINOR,
+    ) -> None:
         self.shape = UNKNOWN
-        self._api, self._clock = api, clock
+        self._api, self._clock, self._minor = api, clock, minor
         self._learned = 0.0
 
     def is_due(self, pod: Pod, wanted: Sequence[ClaimStatus]) -> bool:
@@ -61,6 +70,11 @@ class StatusWriter:
                 return
             shape = _shape_of(kept)
             if shape != NONE or not kept or index == len(attempts):
+                if shape == NONE != self.shape and not features.of(self._minor()).is_supported:
+                    log.warning(
+                        "this server is newer than we are, and keeps no claim statuses: it may have renamed the field",
+                        field=claim_statuses.FIELD,
+                    )
                 self.shape, self._learned = shape, self._clock()
                 return
 

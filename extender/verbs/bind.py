@@ -41,7 +41,7 @@ class Binder:
     """
 
     def __init__(self, context: Context) -> None:
-        self.statuses = StatusWriter(context.api)
+        self.statuses = StatusWriter(context.api, minor=lambda: context.pending.cluster.minor)
         self._context = context
         self._cluster = context.cluster
         self._running: dict[str, tuple[Binding, asyncio.Task[str]]] = {}

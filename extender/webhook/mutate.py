@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import orjson
 import structlog
+from cachetools import LRUCache
 
 from extender.kube.errors import ApiError
 from extender.kube.readiness import Readiness
@@ -26,6 +27,7 @@ from policy.model.text import printable
 MIRRORING_SECONDS = 2
 """Within the chart's timeout, so that a pod whose claims cannot be priced in time is still routed."""
 _MAX_WARNING = 250
+_MAX_LOGGED = 4096
 _PATCHED = (("spec", "resources"), ("spec", "schedulerName"), ("spec", "tolerations"), ("metadata", "annotations"))
 
 log = structlog.get_logger()
@@ -49,7 +51,9 @@ class Mutator:
     metrics: WebhookMetrics
     options: Options
     scheduler_lives: Callable[[], bool] = lambda: True
+    defaults_pod_limits: Callable[[], bool] = lambda: False
     _pricer: ClaimPricer = field(init=False)
+    _logged: LRUCache[tuple[str, str], list[str]] = field(default_factory=lambda: LRUCache(_MAX_LOGGED))
 
     def __post_init__(self) -> None:
         self._pricer = ClaimPricer(self.cache)
@@ -63,16 +67,28 @@ class Mutator:
             pod, warnings = await self._mutate(came, fields.text(request, "namespace"))
             patch = _patch(came, pod)
             if self.options.observe:
-                warnings += [
+                changes = [
                     f"would set {op['path'][1:].replace('/', '.')} to {_shown(op)}"
                     for op in patch
                     if "spec" in op["path"]
                 ]
+                warnings += changes
+                self._log_once(fields.text(request, "namespace"), came, changes)
             elif patch:
                 response |= {"patchType": "JSONPatch", "patch": base64.b64encode(orjson.dumps(patch)).decode()}
             if warnings:
                 response["warnings"] = [printable(f"dra-extender: {text}")[:_MAX_WARNING] for text in warnings]
         return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+
+    def _log_once(self, namespace: str, pod: Json, changes: list[str]) -> None:
+        """For each workload, as a controller shows its pods' warnings to nobody."""
+        metadata = fields.section(pod, "metadata")
+        owners = [f"{o.get('kind')}/{o.get('name')}" for o in fields.sections(metadata, "ownerReferences")]
+        workload = next(iter(owners), f"Pod/{metadata.get('generateName') or metadata.get('name')}")[:_MAX_WARNING]
+        changes = [text[:_MAX_WARNING] for text in changes]
+        if changes and self._logged.get((namespace, workload)) != changes:
+            self._logged[namespace, workload] = changes
+            log.info("would change pods", namespace=namespace, workload=workload, changes=changes)
 
     async def _mutate(self, came: Json, namespace: str) -> tuple[Json, list[str]]:
         raw, warnings, result, has_claims = came, [], "unchanged", False
@@ -91,13 +107,13 @@ class Mutator:
             doubt, result = _as_doubt(error), "left"
             self.metrics.left.labels(doubt.cause).inc()
             warnings.append(f"this pod's claims are not mirrored into its requests: {doubt}")
-        self.metrics.admissions.labels(result).inc()
+        self.metrics.admissions.labels("observed" if self.options.observe and result == "mirrored" else result).inc()
         try:
             sent = routing.routed(raw, self.options.routing, has_claims, self.scheduler_lives())
         except Malformed as error:
             return raw, [*warnings, f"this pod is not routed: {error}"]
         ours = self.options.routing.scheduler
-        if sent is not raw and fields.section(raw, "spec").get("schedulerName") != ours:
+        if sent is not raw and not self.options.observe and fields.section(raw, "spec").get("schedulerName") != ours:
             if sent["spec"].get("schedulerName") == ours:
                 self.metrics.routed.inc()
             else:
@@ -115,7 +131,8 @@ class Mutator:
         if await self.cache.get(NAMESPACE, pod.namespace):
             return raw
         cost = await self._pricer.cost(pod)
-        return mirroring.mirrored(raw, cost, self.options.gate or self.cache.publishes_mappings)
+        gate, policy = self.options.gate or self.cache.publishes_mappings, self.cache.cluster.policy
+        return mirroring.mirrored(raw, cost, gate, policy.mirrors_guaranteed, self.defaults_pod_limits())
 
 
 def _parse(raw: Json, namespace: str) -> Pod:

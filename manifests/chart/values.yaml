@@ -56,6 +56,11 @@ webhook:
   # It has no effect where admission.validate would deny those pods.
   divertWhenDown: true
   replicas: 2
+  # A private GKE control plane reaches only 443 and 10250 of a pod: use 10250 there.
+  port: 9443
+  metricsPort: 8889
+  # For a control plane that cannot reach pods, as on EKS with another network plugin. Both ports must be free on the node.
+  hostNetwork: false
   # Only namespaces with these labels. Empty means all but the exempt ones and our own.
   namespaceLabels: {}
   exemptNamespaces: [kube-system, kube-public, kube-node-lease]

@@ -44,24 +44,50 @@ def unmirrored(pod: Json) -> Json:
     }
 
 
-def mirrored(pod: Json, cost: ClaimsCost, gate: bool) -> Json:
+def mirrored(pod: Json, cost: ClaimsCost, gate: bool, guaranteed_too: bool = False, limited: bool = False) -> Json:
     """The pod with its pod-level values and our mark, or as it is if its claims cost nothing.
 
     `gate` says that the scheduler counts published costs itself, and refuses a pod-level figure below them.
+    `guaranteed_too` says that no node has a static CPU or memory manager, and `limited` that the server will default
+    pod-level limits.
     """
     if not cost.least:
         return pod
     metadata, spec = fields.section(pod, "metadata"), fields.section(pod, "spec")
+    resources = pod_resources.parse_resources(spec)
+    if _covers(resources, cost):
+        return pod
     _check_eligible(metadata, spec)
     if gate and not cost.proved:
         raise Doubt(Cause.INEXACT, "DRANodeAllocatableResources is on, and no slices prove their exact cost")
-    resources = pod_resources.parse_resources(spec)
-    values = _values(resources, cost, guaranteed=_is_guaranteed(resources))
+    guaranteed = _is_guaranteed(resources)
+    values = _values(resources, cost, guaranteed, guaranteed_too)
     if "resources" in spec and values["limits"].keys() >= set(_QOS_RESOURCES):
         raise Doubt(Cause.POD_LEVEL, "the pod has an empty spec.resources, and values there would change its QoS class")
+    if limited and not guaranteed:
+        values["limits"] |= _limits(resources, cost, values["requests"])
     written = {part: quantity.format_amounts(amounts) for part, amounts in values.items() if amounts}
     annotations = fields.section(metadata, "annotations") | {MARK: ",".join(_keys(written))}
     return pod | {"metadata": metadata | {"annotations": annotations}, "spec": spec | {"resources": written}}
+
+
+def _covers(resources: PodResources, cost: ClaimsCost) -> bool:
+    """Whether the pod's own pod-level requests have room for its containers and claims."""
+    peak = _peak(resources)
+    return all(resources.pod_requests.get(name, 0) >= peak.get(name, 0) + amount for name, amount in cost.least.items())
+
+
+def _limits(resources: PodResources, cost: ClaimsCost, requests: Amounts) -> Amounts:
+    """The server's default would leave the claims out, and could equal the requests and so make the pod Guaranteed."""
+    peak = pod_resources.peak(resources.containers, lambda container: container.limits)
+    limits = {
+        name: quantity.round_up(peak[name] + cost.least.get(name, 0), MILLI if name == "cpu" else NANO)
+        for name in _QOS_RESOURCES
+        if all(container.limits.get(name) for container in resources.containers)
+    }
+    if all(limits.get(name) == requests[name] for name in _QOS_RESOURCES):
+        limits["cpu"] += MILLI
+    return limits
 
 
 def _check_eligible(metadata: Json, spec: Json) -> None:
@@ -76,7 +102,7 @@ def _check_eligible(metadata: Json, spec: Json) -> None:
         raise Doubt(Cause.UNSUPPORTED, "a static pod runs as its file says")
 
 
-def _values(resources: PodResources, cost: ClaimsCost, guaranteed: bool) -> dict[str, Amounts]:
+def _values(resources: PodResources, cost: ClaimsCost, guaranteed: bool, guaranteed_too: bool) -> dict[str, Amounts]:
     """CPU and memory always go together: the kubelet ranks a pod with any pod-level value by those values alone."""
     peak = _peak(resources)
     requests = {
@@ -91,7 +117,7 @@ def _values(resources: PodResources, cost: ClaimsCost, guaranteed: bool) -> dict
     quantity.add(hugepages, exact)
     if not (exact or cost.least.keys() & set(_QOS_RESOURCES)):
         raise Doubt(Cause.INEXACT, "they cost only hugepages, and not an exact number of whole pages")
-    if guaranteed and not (cost.maps_cpu and "cpu" not in cost.inexact):
+    if guaranteed and not (guaranteed_too or (cost.maps_cpu and "cpu" not in cost.inexact)):
         raise Doubt(Cause.GUARANTEED, "pod-level values would take a Guaranteed pod from the static CPU manager")
     if not any(requests.values()) and any(c.limits.get(n) for c in resources.containers for n in _QOS_RESOURCES):
         raise Doubt(Cause.UNSUPPORTED, "pod-level requests of zero would make the pod BestEffort")

@@ -10,6 +10,9 @@ MODULES: dict[str, str] = {
     "extender.cache.refusals": "extender.queue.refusals",
     "extender.cache.reports": "extender.cache.health_tracker",
     "extender.cache.waiting": "extender.compat",
+    "extender.cli.explanation": "extender.analysis.explanation",
+    "extender.cli.room": "extender.analysis.room",
+    "extender.cli.what_if": "extender.analysis.what_if",
     "extender.controllers.census": "extender.controllers.gauges",
     "extender.controllers.nominating": "extender.compat",
     "extender.controllers.preemption": "extender.compat",
@@ -37,6 +40,9 @@ NAMES: dict[str, dict[str, str]] = {
     "extender.cache.inventory": {"Word": "HealthSignal", "Statement": "Signals"},
     "extender.cache.store": {"Agenda": "extender.cache.work_queue:WorkQueue"},
     "extender.cli.service": {"freeze_survivors_of_slow_collections": "running.freeze_survivors_of_slow_collections"},
+    "extender.cli.explain": {"explain": "explanation.explain", "find_pod": "subjects.find_pod"},
+    "extender.cli.nodes": {"describe": "extender.analysis.nodes:describe"},
+    "extender.cli.snapshot": {"LEDGER_KINDS": "extender.analysis.snapshot:LEDGER_KINDS"},
     "extender.cli.output": {"plain": "printable"},
     "extender.compat": {
         "MAX_WAITERS": "extender.queue.pending:MAX_PODS",
@@ -219,7 +225,7 @@ ARGUMENTS: dict[str, dict[str, str]] = {
     "extender.cache.ledger:Ledger.__init__": {"grew": "node_freed"},
     "extender.cache.quotas:Quotas.__init__": {"eased": "namespace_changed"},
     "extender.cache.work_queue:WorkQueue.__init__": {"bell": "wakeup"},
-    "extender.cli.nodes:describe": {"room": "node_info"},
+    "extender.analysis.nodes:describe": {"room": "node_info"},
     "extender.controllers.backfill:run": {"gate": "readiness"},
     "extender.controllers.leadership:lead": {"gate": "readiness"},
     "extender.controllers.leadership:watch_pods": {"gate": "readiness"},
@@ -275,5 +281,5 @@ ARGUMENTS: dict[str, dict[str, str]] = {
 }
 """By today's function or method."""
 
-TUPLES: dict[str, int] = {"policy.config.settings:Policy": 8}
+TUPLES: dict[str, int] = {"policy.config.settings:Policy": 8, "policy.model.quarantines:Record": 5}
 """Dataclasses that were named tuples, and of how many fields. As a sequence, each still has only those."""

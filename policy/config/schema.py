@@ -181,6 +181,12 @@ class Preemption(Section):
     victim_schedulers: list[Name] = []
 
 
+class Mirroring(Section):
+    """Which pods the webhook may give pod-level values."""
+
+    guaranteed: bool = False
+
+
 class ClassMapping(Section):
     """The quota name for the devices of some classes."""
 
@@ -216,3 +222,4 @@ class PolicyFile(Section):
     reserve: Annotated[dict[Resource, Amount], _BY_RESOURCE] = {}
     preemption: Preemption = Preemption()
     quota: Quota = Quota()
+    mirroring: Mirroring = Mirroring()

@@ -43,6 +43,7 @@ class Policy:
     preempts_for_devices: bool = False
     packed_drivers: frozenset[str] = frozenset()
     eviction: EvictionRules = field(default=EvictionRules())
+    mirrors_guaranteed: bool = False
 
 
 def parse_policy(content: bytes = b"version: 1") -> Policy:
@@ -62,6 +63,7 @@ def parse_policy(content: bytes = b"version: 1") -> Policy:
         file.preemption.enabled and file.preemption.devices,
         frozenset(file.scoring.pack),
         EvictionRules(**file.health.eviction.model_dump()),
+        file.mirroring.guaranteed,
     )
 
 

@@ -1,5 +1,6 @@
 """The allocator's search on one node: depth first, first fit, with backtracking and no scoring."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -33,7 +34,7 @@ class SearchLimitExceeded(Exception):
 
 
 class SelectorFailed(Exception):
-    """The search reached a device on which a selector fails. The allocator then gives up on the pod."""
+    """A selector fails on a device that the search reached, or a request is faulty. The allocator gives up the pod."""
 
 
 class Variant(NamedTuple):
@@ -99,11 +100,45 @@ class Allocator:
     def solutions(self) -> Iterator[tuple[Solution, bool]]:
         """Each solution in the allocator's order, and whether it rests on a selector we cannot evaluate."""
         requests = [(index, options) for index, claim in enumerate(self.claims) for options in claim.requests]
-        for _ in self._satisfy(requests):
+        self._check_claims()
+        for _ in () if self._is_short([options for _, options in requests]) else self._satisfy(requests):
             allocated: list[list[AllocatedDevice]] = [[] for _ in self.claims]
             for claim, request, (slice_info, device_info, consumed, *_doubts) in self._chosen:
                 allocated[claim].append(allocate(request, slice_info.pool, device_info, consumed))
             yield tuple(map(tuple, allocated)), any(choice.candidate.doubtful for choice in self._chosen)
+
+    def _check_claims(self) -> None:
+        """What the allocator checks before it searches, for every alternative."""
+        for claim in self.claims:
+            for request in (r for options in claim.requests for r in options if r.amount is None):
+                if pool := next((s.pool for s in self.node_devices.slice_infos if not s.pool.valid), None):
+                    raise SelectorFailed(f"it asks for all devices, but pool {'/'.join(pool.id)} is incomplete")
+                _fail_on(self._candidates_for(request))
+            least = sum(min(map(self._count, options), default=0) for options in claim.requests)
+            if least > MAX_DEVICES_PER_CLAIM:
+                raise SelectorFailed(f"a claim asks for {least} devices, and can have {MAX_DEVICES_PER_CLAIM}")
+
+    def _count(self, request: Request) -> int:
+        return len(self._candidates_for(request)) if request.amount is None else request.amount
+
+    def _is_short(self, requests: list[tuple[Request, ...]]) -> bool:
+        """True if a request cannot be met alone, or some that draw on the same exclusive devices need more than are.
+
+        A search could not show that within its bound. Where it might meet a failing selector first, it is left to.
+        """
+        if len(requests) == 1 and all(request.amount == 1 for request in requests[0]):
+            return False
+        every = {request: self._candidates_for(request) for options in requests for request in options}
+        if any(candidate.error for candidates in every.values() for candidate in candidates):
+            return False
+        needs, short = Counter[frozenset[tuple[Pool, str]]](), False
+        for options in requests:
+            free = [[c for c in every[request] if self._available(0, request, c)] for request in options]
+            short |= all(len(own) < (self._count(r) or 1) for r, own in zip(options, free, strict=True))
+            if len(options) == 1 and not (options[0].admin or any(c.device_info.device.shareable for c in free[0])):
+                devices = frozenset((c.slice_info.pool, c.device_info.device.name) for c in free[0])
+                needs[devices] += self._count(options[0])
+        return short or any(sum(n for own, n in needs.items() if own <= some) > len(some) for some in needs)
 
     def _satisfy(self, requests: list[tuple[int, tuple[Request, ...]]]) -> Iterator[None]:
         if not requests:
@@ -112,10 +147,7 @@ class Allocator:
         claim, options = requests[0]
         capacity_left = MAX_DEVICES_PER_CLAIM - sum(choice.claim == claim for choice in self._chosen)
         for request in options:
-            candidates = self._candidates_for(request)
-            count = len(candidates) if request.amount is None else request.amount
-            if request.amount is None:
-                _fail_on(candidates)
+            candidates, count = self._candidates_for(request), self._count(request)
             if 0 < count <= capacity_left:
                 for _ in self._take(claim, request, candidates, count):
                     yield from self._satisfy(requests[1:])
@@ -131,7 +163,16 @@ class Allocator:
             candidates = candidates[: candidates.index(failing[0])]
         for constraint in self.claims[claim].constraints:
             if constraint.covers(request.name):
-                candidates = self._obeying(constraint, claim, candidates)
+                obeying = self._obeying(constraint, claim, candidates)
+                if (
+                    request.amount is None
+                    and len(obeying) < len(candidates)
+                    and self._reaches(claim, request, candidates, obeying)
+                ):
+                    raise SelectorFailed(
+                        f"it asks for all devices, but they do not all meet the constraint on {constraint.attribute}"
+                    )
+                candidates = obeying
         for index in range(len(candidates) - count + 1):
             self._step()
             candidate = candidates[index]
@@ -140,6 +181,11 @@ class Allocator:
                 yield from self._take(claim, request, candidates[index + 1 :], count - 1)
                 self._chosen.pop()
         _fail_on(failing)
+
+    def _reaches(self, claim: int, request: Request, candidates: list[_Candidate], obeying: list[_Candidate]) -> bool:
+        """Whether the allocator gets as far as the first candidate that breaks a constraint."""
+        first = next(index for index, candidate in enumerate(candidates) if candidate not in obeying)
+        return all(self._available(claim, request, candidate) for candidate in candidates[: first + 1])
 
     def _step(self) -> None:
         self._steps += 1
@@ -159,9 +205,7 @@ class Allocator:
     def _find(self, request: Request) -> Iterator[_Candidate]:
         device_class = self.classes.get(request.device_class)
         everything = request.amount is None
-        if not device_class or (
-            everything and not all(slice_info.pool.valid for slice_info in self.node_devices.slice_infos)
-        ):
+        if not device_class:
             return
         expressions = device_class.selectors + request.selectors
         for slice_info in self.node_devices.slice_infos:

@@ -52,5 +52,5 @@ def count_down(record: Record | None, device_info: DeviceInfo, now: float, secon
     if not record or standing_report(device_info):
         return record
     if record.expires is None:
-        return record._replace(expires=math.ceil(min(now + seconds, NEVER)))
+        return replace(record, expires=math.ceil(min(now + seconds, NEVER)))
     return record if now < record.expires else None

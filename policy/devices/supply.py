@@ -23,6 +23,8 @@ class Supply:
     taken: list[ClaimKey] = field(default_factory=list)
     """The claim that holds each."""
     free: int = 0
+    shares: list[ClaimKey] = field(default_factory=list)
+    """The claim that has each share of the shareable ones."""
 
     @property
     def matching(self) -> int:
@@ -65,6 +67,7 @@ def count(
                 supply.broken += 1
             elif device_info.device.shareable:
                 supply.shareable += 1
+                supply.shares += [use.claim for use in uses or ()]
             elif uses:
                 supply.taken.append(uses[0].claim)
             else:

@@ -82,6 +82,7 @@ class Claim:
     group: str = ""
     """The PodGroup that owns it."""
     history: History | None = None
+    terminating: bool = False
 
 
 def parse_claim(raw: Json) -> Claim:
@@ -98,6 +99,7 @@ def parse_claim(raw: Json) -> Claim:
         quarantine=quarantines.parse_quarantine(metadata, namespace),
         group=fields.text(owner, "name") if owner.get("kind") == "PodGroup" else "",
         history=histories.parse_history(metadata),
+        terminating=metadata.get("deletionTimestamp") is not None,
     )
     if claim.quarantine:
         claim.quarantine = claim.quarantine._replace(allocated=status.get("allocation") is not None)

@@ -24,13 +24,14 @@ class TaintRule(NamedTuple):
 
     name: str
     taint: Taint | None
-    """None when the rule has no selector, and so matches nothing."""
     driver: str
     pool: str
     device: str
     device_class: str
     selectors: tuple[str, ...]
     quarantine: Quarantine | None
+    has_selector: bool = True
+    """With none it is meant to match nothing, and so says nothing of any device's health."""
 
 
 def parse_selectors(raw: Json) -> tuple[str, ...]:
@@ -52,11 +53,12 @@ def parse_taint_rule(raw: Json) -> TaintRule:
     selector = fields.section(spec, "deviceSelector")
     return TaintRule(
         fields.required(metadata, "name"),
-        None if spec.get("deviceSelector") is None else matching.parse_taint(fields.section(spec, "taint")),
+        matching.parse_taint(fields.section(spec, "taint")),
         fields.text(selector, "driver"),
         fields.text(selector, "pool"),
         fields.text(selector, "device"),
         fields.text(selector, "deviceClassName"),
         parse_selectors(selector),
         quarantines.parse_quarantine(metadata, namespace=""),
+        spec.get("deviceSelector") is not None,
     )

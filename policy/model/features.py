@@ -32,6 +32,12 @@ class Features(NamedTuple):
     reports_health_by_alias: bool
     """The kubelet reports on a claim whatever name the pod gives it."""
     is_supported: bool
+    charges_extended_quota: bool = False
+    """A claim also counts against the quota on its class's extended resource."""
+    defaults_pod_limits: bool = False
+    """After admission, a pod with pod-level requests gets a limit for each resource that all its containers limit."""
+    applies_rules_without_selector: bool = False
+    """A bug: the scheduler applies a DeviceTaintRule that has no selector to every device."""
 
 
 @cache
@@ -47,4 +53,7 @@ def of(minor: int) -> Features:
         leaks_counters=minor < 37,
         reports_health_by_alias=minor >= 35,
         is_supported=34 <= minor <= LATEST_MINOR,
+        charges_extended_quota=minor >= 35,
+        defaults_pod_limits=minor >= 37,
+        applies_rules_without_selector=minor < 38,
     )

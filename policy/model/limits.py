@@ -15,6 +15,8 @@ class Quota(NamedTuple):
     name: str
     hard: Amounts
     scopes: Selector
+    used: tuple[tuple[str, int], ...] = ()
+    """Its status, which is what the API server admits by."""
 
 
 class Budget(NamedTuple):
@@ -27,6 +29,8 @@ class Budget(NamedTuple):
     allowed: int
     frees_unready: bool
     """Evicting a pod that is not Ready spends nothing."""
+    unobserved: tuple[str, int, bool] | None = None
+    """For one with no status: `minAvailable` or `maxUnavailable`, its number, and whether that is a percentage."""
 
 
 def parse_quota(raw: Json) -> Quota:
@@ -34,7 +38,8 @@ def parse_quota(raw: Json) -> Quota:
     scopes = tuple(Requirement(scope, "Exists", ()) for scope in fields.texts(spec, "scopes"))
     scopes += matching.parse_requirements(fields.section(spec, "scopeSelector"), "matchExpressions", "scopeName")
     hard = quantity.read_all(spec, "hard")
-    return Quota(fields.namespace(metadata), fields.required(metadata, "name"), hard, scopes)
+    used = tuple(quantity.read_all_clamped(fields.section(raw, "status"), "used").items())
+    return Quota(fields.namespace(metadata), fields.required(metadata, "name"), hard, scopes, used)
 
 
 def parse_budget(raw: Json) -> Budget:
@@ -47,4 +52,13 @@ def parse_budget(raw: Json) -> Budget:
         None if spec.get("selector") is None else matching.parse_selector(fields.section(spec, "selector")),
         fields.integer(status, "disruptionsAllowed") if current else 0,
         intact or spec.get("unhealthyPodEvictionPolicy") == "AlwaysAllow",
+        None if status else _rule(spec),
     )
+
+
+def _rule(spec: Json) -> tuple[str, int, bool] | None:
+    for key in ("minAvailable", "maxUnavailable"):
+        if spec.get(key) is not None:
+            written = str(spec[key])
+            return key, fields.integer({key: written.removesuffix("%")}, key), written.endswith("%")
+    return None

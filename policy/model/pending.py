@@ -56,6 +56,7 @@ class Pending(NamedTuple):
     plan: PlanRecord | None
     volumes: tuple[str, ...] = ()
     """The names of its PersistentVolumeClaims."""
+    gates: tuple[str, ...] = ()
 
     @property
     def lacks_devices(self) -> bool:
@@ -73,7 +74,8 @@ def parse_pending(spec: Json, status: Json, name: str = "") -> Pending:
             node, _, victims = fields.text(condition, "message").removeprefix("node=").partition(" victims=")
             plan = PlanRecord(node, tuple(filter(None, victims.split(","))))
     constraints = _parse_constraints({k: spec.get(k) for k in _CONSTRAINTS})
-    return Pending(constraints, fields.text(status, "nominatedNodeName"), failure, plan, _volumes(spec, name))
+    gates = tuple([fields.text(gate, "name") for gate in fields.sections(spec, "schedulingGates")])
+    return Pending(constraints, fields.text(status, "nominatedNodeName"), failure, plan, _volumes(spec, name), gates)
 
 
 def _volumes(spec: Json, pod_name: str) -> tuple[str, ...]:

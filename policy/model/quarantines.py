@@ -4,6 +4,7 @@ This is a stored format: later releases must read what this one wrote.
 """
 
 import hashlib
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ NEVER = 253402300799.0
 """The end of a quarantine that only `release` ends: the last second of the year 9999."""
 
 
-class Record(NamedTuple):
+@dataclass(frozen=True)
+class Record:
     """Why a device is in quarantine, and until when."""
 
     device: DeviceId

@@ -1,8 +1,8 @@
 """The pod that a workload would make, and what admission would add to it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from policy.model import fields, kinds, topology
+from policy.model import fields, kinds, pod_resources, topology
 from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
 
@@ -41,6 +41,49 @@ def kind_named(spelling: str) -> Kind | None:
     return _BY_SPELLING.get(spelling.lower())
 
 
+def as_custom(raw: Json) -> Json | None:
+    """An operator's object, if it has pod templates. Its kind gains its group, so that it passes for none of ours."""
+    group = str(raw.get("apiVersion")).rpartition("/")[0]
+    named = isinstance(raw.get("metadata"), dict) and any(_templates(raw.get("spec"), ()))
+    return raw | {"kind": f"{raw['kind']}.{group}"} if named else None
+
+
+def is_called(custom: Json, spelling: str) -> bool:
+    """By its kind or that and an `s`, with or without the group. One from a cluster knows what it was asked as."""
+    (kind, dot, group), (name, _, wanted) = custom["kind"].lower().partition("."), spelling.lower().partition(".")
+    spelled = name in (kind, f"{kind}s") and wanted in ("", group)
+    return bool(dot) and (spelled or custom.get("askedAs") == spelling)
+
+
+def pods_of(workload: Json) -> dict[str, Json]:
+    """By the path of their template, which is empty for Kubernetes' own kinds."""
+    kind, dot, _ = workload["kind"].partition(".")
+    if not dot:
+        return {"": pod_of(workload)}
+    found = _templates(workload.get("spec"), ())
+    return {".".join(path): pod_of(workload | {"kind": kind, "spec": {"template": t}}) for path, t in found}
+
+
+def _templates(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Json]]:
+    """Whatever has a list of `containers` is a pod's spec. An item of a list goes by its name, if it has one."""
+    if isinstance(value, list):
+        names = [(i.get("name") or i.get("groupName")) if isinstance(i, dict) else None for i in value]
+        for index, (name, item) in enumerate(zip(names, value, strict=True)):
+            yield from _templates(item, (*path, str(name if name and names.count(name) == 1 else index)))
+    elif isinstance(value, dict) and _is_pod_spec(value.get("spec")):
+        yield path, value
+    elif _is_pod_spec(value):
+        yield path, {"spec": value}
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _templates(item, (*path, str(key)))
+
+
+def _is_pod_spec(value: object) -> bool:
+    containers = value.get("containers") if isinstance(value, dict) else None
+    return isinstance(containers, list) and bool(containers) and all(isinstance(c, dict) for c in containers)
+
+
 def pod_of(workload: Json) -> Json:
     """It is named `KIND/NAME`, as no real pod can be."""
     kind, metadata, spec = workload["kind"], fields.section(workload, "metadata"), fields.section(workload, "spec")
@@ -64,6 +107,7 @@ def admit(pod: Json, classes: Mapping[tuple[str, str], Json]) -> Json:
     spec = fields.section(pod, "spec")
     if not spec.get("containers"):
         raise Malformed("spec.containers: is required")
+    _check_claims(spec)
     name = fields.text(spec, "priorityClassName")
     priority = classes.get((PRIORITY_CLASS.name, name), {"value": BUILT_IN_PRIORITIES.get(name)})
     added = {"priority": priority.get("value"), "preemptionPolicy": priority.get("preemptionPolicy")}
@@ -78,6 +122,20 @@ def admit(pod: Json, classes: Mapping[tuple[str, str], Json]) -> Json:
         labels = fields.section(fields.section(pod, "metadata"), "labels")
         spec = spec | {"affinity": topology.with_label_keys(affinity, labels)}
     return pod | {"spec": added | spec}
+
+
+def _check_claims(spec: Json) -> None:
+    declared = [fields.required(item, "name") for item in fields.sections(spec, "resourceClaims")]
+    for item in fields.sections(spec, "resourceClaims"):
+        if declared.count(fields.required(item, "name")) > 1:
+            raise Malformed(f"spec.resourceClaims has the name {item['name']} twice")
+        if item.get("resourceClaimName") and item.get("resourceClaimTemplateName"):
+            raise Malformed(f"spec.resourceClaims: {item['name']} names both a claim and a template")
+    for container in pod_resources.parse_resources(spec).containers:
+        if unknown := [name for name in container.claims if name not in declared]:
+            raise Malformed(
+                f"container {container.name} names the claim {unknown[0]}, which is not in spec.resourceClaims"
+            )
 
 
 def index_classes(objects: Iterable[Json]) -> dict[tuple[str, str], Json]:

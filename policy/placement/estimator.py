@@ -19,6 +19,7 @@ from policy.placement.node_info import NodeInfo
 from policy.placement.pricing import ClaimDevices
 from policy.placement.verdict import Outcomes, Reason, Verdict
 
+NO_FREE_DEVICES = "no free devices satisfy claim"
 _NOTHING_NEW = NodeForecast((), (), ((),))
 
 
@@ -69,7 +70,7 @@ class CostEstimator:
         return any(all(supply.lacking for supply in options) for options in self.supplies(node_info, expired))
 
     def _within_reach(self, claim: Claim, node_info: NodeInfo, outcomes: Outcomes) -> Outcomes:
-        if matching.selects_node(claim.reach, node_info.node.name, node_info.node.labels):
+        if outcomes[0].ends_attempt or matching.selects_node(claim.reach, node_info.node.name, node_info.node.labels):
             return outcomes
         detail = f"claim {claim.key[1]} is allocated for another node"
         return (verdict.refuse(outcomes[0].cost, Reason.NO_DEVICES, detail),)
@@ -83,6 +84,7 @@ class CostEstimator:
         if not options:
             obstacle = self._price(node_forecast, node_forecast.fallback)
             lack = verdict.refuse(self._price(node_forecast, None).cost, Reason.NO_DEVICES, self._lack(node_forecast))
+            lack.ends_attempt = bool(node_forecast.error)
             options.append(obstacle if node_forecast.fallback and obstacle.reason else lack)
         outcomes = self._known[node_forecast] = tuple(sorted(options, key=lambda option: option.reason is not None))
         return outcomes
@@ -95,7 +97,7 @@ class CostEstimator:
             for options in claim.spec.requests:
                 if options and not any(request.device_class in self._inputs.classes for request in options):
                     return f"claim {claim.key[1]} needs the DeviceClass {options[0].device_class}, which is missing"
-        return f"no free devices satisfy claim {' and '.join(claim.key[1] for claim in claims)}"
+        return f"{NO_FREE_DEVICES} {' and '.join(claim.key[1] for claim in claims)}"
 
     def _uses(self, node_forecast: NodeForecast) -> list[ClaimUse]:
         extended = [Claim(("", "extended-resources"), spec) for spec in node_forecast.specs[len(self._new) :]]

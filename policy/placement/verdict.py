@@ -82,6 +82,8 @@ class Verdict:
     dominant_size: float = math.inf
     """To compare with a node's `free_size`. Infinite for a refusal."""
     _shortages: dict[tuple[str, bool], "Verdict"] = field(default_factory=dict)
+    ends_attempt: bool = False
+    """The scheduler gives up on the pod here, and takes no other node either."""
 
     def short_of(self, resource: str, resolvable: bool) -> "Verdict":
         key = (resource, resolvable)

@@ -6,6 +6,9 @@ import subprocess
 import pytest
 import yaml
 
+from extender.kube.api import STRATEGIC
+from extender.sandbox import objects
+from extender.sandbox.client import path_of, until
 from tests.integration.test_install import apply, container, scheduler_config
 from tests.support import chart
 from tests.support.builders import DATA
@@ -113,3 +116,35 @@ def test_the_operators_objects_hold_our_alerts_and_select_both_deployments():
     (selected,) = chart.only(rendered, "PodMonitor")["spec"]["selector"]["matchExpressions"]
     deployments = [obj for obj in chart.render(*EXTRAS) if obj["kind"] == "Deployment"]
     assert selected["values"] == [obj["spec"]["template"]["metadata"]["labels"][selected["key"]] for obj in deployments]
+
+
+def test_the_webhook_can_be_reached_on_managed_clusters():
+    settings = ("webhook.port=10250", "webhook.metricsPort=9999", "webhook.hostNetwork=true", "mode=webhookOnly")
+    made = chart.render(*EXTRAS, *settings)
+    pod = chart.only(made, "Deployment")["spec"]["template"]
+    (own,) = pod["spec"]["containers"]
+    assert {"--listen=:10250", "--metrics-listen=:9999"} <= set(own["args"])
+    assert (pod["spec"]["hostNetwork"], pod["metadata"]["annotations"]["prometheus.io/port"]) == (True, "9999")
+    assert chart.only(made, "Service")["spec"]["ports"][0]["targetPort"] == 10250
+    assert chart.only(made, "NetworkPolicy")["spec"]["ingress"][0]["ports"][0]["port"] == 10250
+    annotations = chart.only(made, "MutatingWebhookConfiguration")["metadata"]["annotations"]
+    assert annotations == {"admissions.enforcer/disabled": "true"}
+
+
+async def test_a_device_class_that_is_requested_with_no_limit_reaches_the_webhook(cluster):
+    await cluster.cpu_nodes("n1")
+    await cluster.start_webhook("--scheduler-name=ours")
+    (hook,) = chart.only(chart.render("webhook.enabled=true"), "MutatingWebhookConfiguration")["webhooks"]
+    patch = {"webhooks": [{"name": hook["name"], "matchConditions": hook["matchConditions"]}]}
+    await cluster.api.patch(path_of(cluster.webhooks[0]), patch, STRATEGIC)
+
+    async def plain_pods_pass_by():
+        before = await cluster.metric("webhook_admissions_total", cluster.extenders[0])
+        await cluster.dry_run(objects.pod("plain", 1))
+        return before == await cluster.metric("webhook_admissions_total", cluster.extenders[0])
+
+    await until(plain_pods_pass_by, "the match condition to apply")
+    pod = objects.pod("p", scheduler=None)
+    pod["spec"]["containers"][0]["resources"] = {"requests": {"deviceclass.resource.kubernetes.io/dra.cpu": "2"}}
+    spec = (await cluster.dry_run(pod))["spec"]
+    assert (spec["schedulerName"], spec["resources"]["requests"]["cpu"]) == ("ours", "2")

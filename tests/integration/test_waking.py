@@ -57,10 +57,11 @@ async def test_nodes_that_the_pod_rules_out_are_never_nominated(cluster):
 
 async def test_a_failed_nomination_is_cleared_and_not_repeated(cluster):
     await crowd(cluster, 150, free=16)
-    await cluster.add("enemy", nodeName="free", labels={"app": "enemy"})
-    shun = [{"labelSelector": {"matchLabels": {"app": "enemy"}}, "topologyKey": "kubernetes.io/hostname"}]
+    # Two pods cannot mount this on one node, which is a filter that we do not model.
+    disk = {"name": "d", "iscsi": {"targetPortal": "127.0.0.1", "iqn": "iqn.2001-04.com.example:d", "lun": 0}}
+    await cluster.add("enemy", nodeName="free", volumes=[disk])
     await cluster.start(policy=KEEP_4)
-    await cluster.add("p", 1, affinity={"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": shun}})
+    await cluster.add("p", 1, volumes=[disk])
     await cluster.reaches("wakeup_failures_total", 1)
     await asyncio.sleep(2 * QUIET_SECONDS)
     assert await cluster.metric("wakeups_total") == 1

@@ -23,6 +23,11 @@ def sample(name):
     return [node, *yaml.safe_load_all((DATA / "samples" / f"{name}.yaml").read_text())]
 
 
+def published(name):
+    """The slices that a real driver published for the node n0."""
+    return yaml.safe_load((DATA / "samples" / "published" / f"{name}.yaml").read_text())["items"]
+
+
 def cpu_device(name, cpus, attributes=None, **more):
     mapped = {"cpu": {"mapping": {"deviceMultiplier": str(cpus)}}}
     return objects.device(name, attributes, nodeAllocatableResources=mapped, **more)

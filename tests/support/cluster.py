@@ -40,6 +40,7 @@ class ClusterClient(Client):
             slices[0]["spec"]["sharedCounters"] = [{"name": "chip", "counters": chip}]
         elif chip:  # They have a slice of their own.
             slices.append(objects.resource_slice(name, GPU, [], sharedCounters=[{"name": "chip", "counters": chip}]))
+            del slices[1]["spec"]["devices"]
             slices[1]["metadata"]["name"] += "-counters"
             for listed in slices:
                 listed["spec"]["pool"]["resourceSliceCount"] = 2

@@ -102,7 +102,7 @@ def test_conditions_count_only_when_the_policy_asks(offline):
         ({"driver": DRIVER, "pool": "n1", "device": "d0"}, "NoSchedule", "DeviceTainted"),
         ({"deviceClassName": DRIVER}, "NoSchedule", "DeviceTainted"),
         ({"device": "d1"}, "NoSchedule", None),
-        (None, "NoSchedule", None),
+        (None, "NoSchedule", "DeviceTainted"),
         ({}, "None", None),
         ({}, "SomethingNew", None),
     ],

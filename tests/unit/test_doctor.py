@@ -10,7 +10,7 @@ from extender.kube.installation import Installation
 from extender.sandbox import objects
 from policy.config import settings
 from policy.model import kinds
-from tests.support.builders import DRIVER, allocated, running, with_devices
+from tests.support.builders import DRIVER, allocated, published, running, with_devices
 
 CALLING = "profiles: [{schedulerName: ours}]\nextenders: [{}]"
 WEBHOOK = {"webhooks": [{"clientConfig": {"caBundle": "eA=="}}]}
@@ -107,3 +107,35 @@ def test_devices_that_are_broken_or_held_twice(offline):
     assert [status for status, _ in found] == ["ok", "warn", "fail"]
     assert ("d0 on node n1" in found[1][1], "default/a and default/b" in found[2][1]) == (True, True)
     assert "HELD TWICE" in offline.run("devices", objects=twice).stdout
+
+
+def scheduler(tag, *args):
+    return {"spec": {"containers": [{"name": "kube-scheduler", "image": f"kube-scheduler:{tag}", "args": list(args)}]}}
+
+
+def test_two_gates_are_off_although_they_are_beta():
+    gates = [("GenericWorkload", 0), ("DRAWorkloadResourceClaims", 0), ("DRAPrioritizedList", 1)]
+    samples = [Sample("kubernetes_feature_enabled", {"name": name, "stage": "BETA"}, on) for name, on in gates]
+    assert finding("gates", server_metrics=samples, scheduler=scheduler("v1.37.0"))[0] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("program", "args", "status"), [("36", (), "warn"), ("36", ("--emulated-version=1.35",), "ok"), ("35", (), "fail")]
+)
+def test_a_scheduler_may_have_the_version_of_a_server_that_emulates_an_older_one(program, args, status):
+    facts = {"version": {"minor": program}, "scheduler": scheduler("v1.36.2", *args)}
+    assert finding("versions", minor=35, **facts)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("name", "webhook", "status"), [("cpu", WEBHOOK, "warn"), ("cpu", {}, "ok"), ("a/b", WEBHOOK, "ok")]
+)
+def test_kueues_mapping_that_charges_twice(name, webhook, status):
+    kueue = {"resources": {"deviceClassMappings": [{"name": name, "deviceClassNames": ["dra.cpu"]}]}}
+    assert finding("kueue", kueue=kueue, webhook=webhook)[0] == status
+
+
+@pytest.mark.parametrize(("name", "status"), [("dra.memory", "ok"), ("dra.memory-incomplete-pool", "warn")])
+def test_an_incomplete_pool_is_named(name, status):
+    found, said = finding("pools", made=published(name))
+    assert (found, "dra.memory/n0" in said) == (status, status == "warn")

@@ -201,5 +201,7 @@ def test_an_uncertain_pick_passes_if_any_possible_one_fits(offline):
 
 def test_past_the_bound_the_node_passes(offline):
     pigeons = subject_claiming(request(16), request(1, "s", selectors=NUMA_1))
-    verdict = offline.explain(*with_devices(*numa(*[0] * 100)), *pigeons)
+    assert offline.explain(*with_devices(*numa(*[0] * 100)), *pigeons)["reason"] == "NoDevices"
+    pigeons = subject_claiming(request(16), request(10, "s", selectors=NUMA_1))
+    verdict = offline.explain(*with_devices(*numa(*[1] * 10, *[0] * 90)), *pigeons)
     assert (verdict["fits"], verdict["uncertain"]) == (True, "the search passed its bound")

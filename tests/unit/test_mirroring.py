@@ -1,6 +1,8 @@
 """What the webhook writes into a pod."""
 
 import pytest
+import structlog
+from structlog.testing import capture_logs
 
 from extender.sandbox import objects
 from extender.webhook import mutate
@@ -185,7 +187,13 @@ CASES = {
         pod(),
         "is on",
     ),
-    "its-own-pod-level-values": ([*devices("one"), template(wants())], pod(resources=requests("9")), "of its own"),
+    "its-own-pod-level-values": ([*devices("one"), template(wants())], pod(resources=requests("500m")), "of its own"),
+    "its-own-values-that-cover-it": ([*devices("one"), template(wants())], pod(resources=requests("1")), None),
+    "its-own-values-for-another-resource": (
+        [*devices("memory"), template(wants())],
+        pod(resources=requests("9")),
+        "of its own",
+    ),
     "windows": ([*devices("one"), template(wants())], pod(os={"name": "windows"}), "Windows"),
     "opted-out": ([*devices("one"), template(wants())], pod(labels={"dra-extender/mirror": "false"}), None),
     "its-namespace-opted-out": (
@@ -395,3 +403,45 @@ async def test_the_price_follows_slices_that_go_or_are_hidden_by_a_newer_generat
     ):
         change()
         assert (await admitter.admit(pod()))[0]["spec"]["resources"] == requests(cpu)
+
+
+async def test_the_policy_can_let_a_guaranteed_pod_be_mirrored():
+    cluster = [*devices("memory"), template(wants())]
+    assert "static CPU manager" in (await Admitter(*cluster, policy={"drivers": RULES}).admit(pod(GUARANTEED)))[1]
+    admitter = Admitter(*cluster, policy={"drivers": RULES, "mirroring": {"guaranteed": True}})
+    left, warning = await admitter.admit(pod(GUARANTEED))
+    whole = {"cpu": "1", "memory": "2Gi"}
+    assert (left["spec"]["resources"], warning) == ({"requests": whole, "limits": whole}, "")
+
+
+@pytest.mark.parametrize(
+    ("came", "limits"),
+    [
+        (pod(container("app", SIZE, SIZE | {"cpu": "2"}, ["t"])), {"cpu": "6", "memory": "1Gi"}),
+        (pod(container("app", SIZE, {"memory": "2Gi"}, ["t"])), {"memory": "2Gi"}),
+        (pod(GUARANTEED, container("unlimited")), None),
+        (pod(GUARANTEED, init=[container("i", SIZE | {"cpu": "1m"}, SIZE)]), {"cpu": "5001m", "memory": "1Gi"}),
+    ],
+)
+async def test_where_the_server_would_default_limits_we_write_them_and_the_pod_stays_burstable(came, limits):
+    admitter = Admitter(*devices("four"), template(wants()), policy={"drivers": RULES})
+    assert "limits" not in (await admitter.admit(came))[0]["spec"]["resources"]
+    admitter.mutator.defaults_pod_limits = lambda: True
+    left, _ = await admitter.admit(came)
+    assert left["spec"]["resources"].get("limits") == limits
+    assert (await admitter.admit(left))[0] == left
+
+
+async def test_an_observer_logs_once_for_each_workload_and_counts_nothing_as_done(monkeypatch):
+    monkeypatch.setattr(mutate, "log", structlog.wrap_logger(None, wrapper_class=structlog.BoundLogger))
+    cluster = [*devices("four"), template(wants())]
+    admitter = Admitter(*cluster, policy={"drivers": RULES}, routing=Routing("ours"), observe=True)
+    with capture_logs() as logs:
+        for owner in "aabab":
+            came = pod()
+            came["metadata"]["ownerReferences"] = [{"kind": "ReplicaSet", "name": owner}]
+            assert (await admitter.admit(came))[0] == came
+    assert [(line["workload"], len(line["changes"])) for line in logs] == [("ReplicaSet/a", 2), ("ReplicaSet/b", 2)]
+    value = admitter.metrics.registry.get_sample_value
+    assert value("dra_extender_webhook_routed_total") == 0
+    assert value("dra_extender_webhook_admissions_total", {"result": "observed"}) == 5

@@ -3,8 +3,11 @@
 import json
 
 import pytest
+from structlog.testing import capture_logs
 
+from extender.kube.statuses import StatusWriter
 from extender.sandbox import objects
+from policy.model import claim_statuses, kinds
 from tests.support.builders import DRIVER, allocated, cpu_device, running, subject_claiming, with_devices
 
 CPU = "dra.cpu"
@@ -177,3 +180,17 @@ def test_members_share_their_groups_claim_unless_it_maps_to_node_resources(offli
     subject = objects.pod("subject", claims=["c"], schedulingGroup={"podGroupName": "crew"})
     assert offline.explain(*setting, subject)["reason"] is None
     assert offline.explain(*setting, member("first", 0, "crew", claims=["c"]), subject)["reason"] == reason
+
+
+@pytest.mark.parametrize(("minor", "lines"), [(37, 0), (38, 1)])
+async def test_a_newer_server_that_keeps_no_claim_statuses_is_logged_once(minor, lines):
+    class Dropping:
+        async def patch(self, where, body):
+            return {}
+
+    writer, pod = StatusWriter(Dropping(), minor=lambda: minor), kinds.POD.parse(objects.pod("p", claims=["c"]))
+    entry = {"resourceClaimName": "c", "containers": ["app"], "mapping": [{"name": "cpu", "quantity": "1"}]}
+    with capture_logs() as logs:
+        for _ in range(2):
+            await writer.write(pod, claim_statuses.parse_entries({claim_statuses.FIELD: [entry]}))
+    assert len(logs) == lines

@@ -130,6 +130,13 @@ CORRECTED = {
     "would not get its tainted GPU",
 }
 """Tests of the first release that expect a wrong result, and why it is wrong."""
+CORRECTED_IN_BOTH = {
+    "test_device_health.py::test_taint_rules[None-NoSchedule-None]": "the scheduler applies a rule with no selector",
+    "test_forecast_rules.py::test_past_the_bound_the_node_passes": "no device matches, which needs no search",
+    "test_mirroring.py::test_a_pod_is_mirrored_or_left_and_is_routed_either_way[its-own-pod-level-values]": (
+        "they cover its claims, so the warning was false"
+    ),
+}
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -143,6 +150,7 @@ def test_the_releases_own_unit_tests_pass(release, tmp_path):
     patches_a_private_name = "--ignore=tests/unit/test_convoy.py"
     argv = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/unit", patches_a_private_name]
     argv += [f"--deselect=tests/unit/{test}" for test in CORRECTED if release == "caf45bc"]
+    argv += [f"--deselect=tests/unit/{test}" for test in CORRECTED_IN_BOTH]
     argv += ["-k", "not releases_own_unit_tests"]
     result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]

@@ -169,6 +169,9 @@ observe: false
 route: claims
 divertWhenDown: true
 replicas: 2
+port: 9443
+metricsPort: 8889
+hostNetwork: false
 namespaceLabels: {}
 exemptNamespaces: [kube-system, kube-public, kube-node-lease]
 annotations: {}

@@ -22,7 +22,7 @@ rules:
   - {apiGroups: [""], resources: [nodes, pods, resourcequotas], verbs: [get, list]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, devicetaintrules, resourceclaims, resourceslices], verbs: [list]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [dra-extender], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [dra-extender, kueue-manager-config], verbs: [get]}
   - {apiGroups: [""], resources: [services/proxy], resourceNames: ["https:dra-extender-webhook:443"], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [dra-extender, kube-scheduler], verbs: [get]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [dra-extender, dra-extender-webhook], verbs: [get]}

@@ -1,4 +1,5 @@
 {{- if (.Values.networkPolicy).enabled }}
+{{- $webhook := include "webhook" . | fromYaml }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -10,8 +11,8 @@ spec:
   policyTypes: [Ingress]
   ingress:
     # No selector can name the API server, which calls the webhook.
-    - ports: [{port: 9443, protocol: TCP}]
-    - ports: [{port: 8889, protocol: TCP}]
+    - ports: [{port: {{ $webhook.port }}, protocol: TCP}]
+    - ports: [{port: 8889, protocol: TCP}{{ if ne (int $webhook.metricsPort) 8889 }}, {port: {{ $webhook.metricsPort }}, protocol: TCP}{{ end }}]
       {{- with .Values.networkPolicy.metricsFrom }}
       from: {{ toJson . }}
       {{- end }}

@@ -23,7 +23,7 @@ spec:
   selector:
     {{- include "webhookLabels" . | nindent 4 }}
   ports:
-    - {name: https, port: 443, targetPort: 9443}
+    - {name: https, port: 443, targetPort: {{ $webhook.port }}}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -42,6 +42,10 @@ metadata:
   {{- include "webhookMetadata" . | nindent 2 }}
 spec:
   replicas: {{ $webhook.replicas }}
+  {{- if $webhook.hostNetwork }}
+  # A new replica cannot start beside an old one that has its ports.
+  strategy: {rollingUpdate: {maxUnavailable: 1}}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "webhookLabels" . | nindent 6 }}
@@ -49,9 +53,17 @@ spec:
     metadata:
       labels:
         {{- include "podLabels" (dict "root" . "name" "dra-extender-webhook") | nindent 8 }}
-      annotations: {{ toJson .Values.podAnnotations }}
+      {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
+      {{- if eq (toString (get $annotations "prometheus.io/port")) "8889" }}
+      {{- $_ := set $annotations "prometheus.io/port" (toString $webhook.metricsPort) }}
+      {{- end }}
+      annotations: {{ toJson $annotations }}
     spec:
       {{- include "podSpec" (dict "root" . "name" "dra-extender-webhook") | nindent 6 }}
+      {{- if $webhook.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       containers:
         - name: webhook
           {{- include "image" . | nindent 10 }}
@@ -59,6 +71,12 @@ spec:
             - webhook
             - --policy=/etc/dra-extender/policy.yaml
             - --log-level={{ .Values.extender.logLevel }}
+            {{- if ne (int $webhook.port) 9443 }}
+            - --listen=:{{ $webhook.port }}
+            {{- end }}
+            {{- if ne (int $webhook.metricsPort) 8889 }}
+            - --metrics-listen=:{{ $webhook.metricsPort }}
+            {{- end }}
             {{- if $existing }}
             - --tls-cert=/etc/tls/tls.crt
             - --tls-key=/etc/tls/tls.key
@@ -83,8 +101,8 @@ spec:
             - --observe
             {{- end }}
           ports:
-            - {name: https, containerPort: 9443}
-            - {name: metrics, containerPort: 8889}
+            - {name: https, containerPort: {{ $webhook.port }}}
+            - {name: metrics, containerPort: {{ $webhook.metricsPort }}}
           {{- include "probes" . | nindent 10 }}
           lifecycle:
             preStop: {sleep: {seconds: 5}}  # The API server goes on calling a pod until it has left the Service.
@@ -110,7 +128,8 @@ metadata:
   name: zz-dra-extender
   labels:
     {{- include "webhookLabels" . | nindent 4 }}
-  annotations: {{ toJson $webhook.annotations }}
+  # Without the enforcer's annotation, AKS edits the namespaceSelector, and Helm fails each upgrade on the conflict.
+  annotations: {{ merge (deepCopy $webhook.annotations) (dict "admissions.enforcer/disabled" "true") | toJson }}
 webhooks:
   - name: pods.dra-extender.webhook
     admissionReviewVersions: [v1]
@@ -141,6 +160,7 @@ webhooks:
           size(object.spec.?resourceClaims.orValue([])) > 0
           || has(object.spec.schedulingGroup) || has(object.spec.workloadRef)
           || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
-            c.?resources.?limits.orValue({}).exists(name, name.contains("/")))
+            c.?resources.?limits.orValue({}).exists(name, name.contains("/"))
+            || c.?resources.?requests.orValue({}).exists(name, name.contains("/")))
     {{- end }}
 {{- end }}

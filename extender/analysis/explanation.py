@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from extender.analysis import what_if
+from extender.analysis.shortage import Shortage
+from extender.analysis.what_if import WhatIf
 from extender.cache.cluster import Cluster
-from extender.cli import what_if
-from extender.cli.what_if import WhatIf
 from policy.accounting import footprint
 from policy.accounting.quota import QuotaLine
 from policy.devices import forecast
@@ -38,7 +39,11 @@ def on_nodes(cluster: Cluster, pod: Pod, names: Sequence[str]) -> Json:
         planner = replace(planner, filters=filters if trial.evaluators.may_preempt_for_devices(pod) else None)
         node_infos = trial.node_infos(pod, names)
         nodes, found, bugs = [], [], set()
-        for node_info, verdict in zip(node_infos, trial.verdicts(pod, node_infos), strict=True):
+        # A node that was not asked about can end the attempt too.
+        others = trial.node_infos(pod, sorted(cluster.ledger.node_infos.keys() - set(names)) if claims else ())
+        verdicts = trial.verdicts(pod, node_infos + others)[: len(names)]
+        shortages = trial.shortages(pod, node_infos, verdicts)
+        for node_info, verdict, short in zip(node_infos, verdicts, shortages, strict=True):
             eligible, excluded = what_if.is_eligible(pod, node_info), filters.excluded_by(node_info)
             plan, why_not = _plan(planner, node_info, verdict, excluded) if eligible else (None, None)
             found += [plan] if plan else []
@@ -46,6 +51,7 @@ def on_nodes(cluster: Cluster, pod: Pod, names: Sequence[str]) -> Json:
                 bugs.add(features.IDLE_DEVICE_BUG)
             nodes.append(
                 _node(node_info, verdict)
+                | _shortage(short)
                 | {
                     "eligible": eligible,
                     "excludedBy": excluded or None,
@@ -71,6 +77,8 @@ def takes_the_pod(node: Json) -> bool:
 
 def _plan(planner: Planner, node_info: NodeInfo, verdict: Verdict, excluded: str) -> tuple[Plan | None, str | None]:
     """The plan, or else why there is none. A node that takes the pod has neither."""
+    if verdict.ends_attempt:
+        return None, "no eviction would cure that"
     plan = planner.plan(node_info) if verdict.reason else None
     if plan and not plan.is_needless and (plan.for_devices or not excluded):
         return plan, None
@@ -126,6 +134,7 @@ def _node(node_info: NodeInfo, verdict: Verdict) -> Json:
         "cause": what_if.cause_of(verdict) or None,
         "message": verdict.describe(node_info),
         "resource": short or None,
+        "endsAttempt": verdict.ends_attempt,
         "requests": quantity.format_amounts(cost.total),
         "statuses": claim_statuses.render(cost.entries),
         "devices": [allocated.result.device.to_json() for allocated in cost.allocated],
@@ -135,6 +144,14 @@ def _node(node_info: NodeInfo, verdict: Verdict) -> Json:
         ),
         "holders": [_holder(pod_info) for pod_info in holders],
     }
+
+
+def _shortage(short: Shortage | None) -> Json:
+    if not short:
+        return {"shortage": None}
+    holders = [{"holder": name, "devices": count} for name, count in short.holders]
+    figures = {"cause": short.cause, "needs": short.needs, "free": short.free, "holders": holders}
+    return {"message": f"{Reason.NO_DEVICES}: {short.message}", "shortage": figures}
 
 
 def _holder(pod_info: PodInfo) -> Json:

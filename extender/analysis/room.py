@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
-from extender.cli import what_if
-from extender.cli.what_if import WhatIf
+from extender.analysis import what_if
+from extender.analysis.what_if import WhatIf
 from policy.devices import forecast
 from policy.model.pods import Pod
 from policy.placement import other_filters

@@ -1,0 +1,1 @@
+"""Answers questions about a snapshot of a cluster. It reads nothing, and prints nothing."""

@@ -1,0 +1,95 @@
+"""Describes each device: its holders, worth and health."""
+
+from extender.cache.cluster import Cluster
+from policy.devices import health
+from policy.model import claims, quantity, quarantines, resource_mappings
+from policy.model.claims import Claim, DeviceResult
+from policy.model.fields import Json, Malformed
+from policy.model.histories import History
+from policy.model.slices import DeviceId
+
+
+def find_device(described: dict[DeviceId, Json], name: str) -> DeviceId:
+    """By `DRIVER/POOL/DEVICE`, or by UUID."""
+    found = [d for d, facts in described.items() if name == str(d) or name.lower() == (facts["uuid"] or "/").lower()]
+    if len(found) > 1:
+        raise Malformed(f"which device: {' or '.join(map(str, found))}?")
+    if not found:
+        raise Malformed(f"there is no device {name}: give DRIVER/POOL/DEVICE or a UUID, as `devices` shows them")
+    return found[0]
+
+
+def choose(
+    described: dict[DeviceId, Json], named: list[DeviceId], nodes: tuple[str, ...], driver: str | None
+) -> list[DeviceId]:
+    """The named ones, and those in the nodes' own slices."""
+    chosen = dict.fromkeys(named)
+    for node in nodes:
+        own = [d for d, facts in described.items() if facts["node"] == node and driver in (None, d.pool.driver)]
+        if not own:
+            raise Malformed(f"there is no device{f' of {driver}' if driver else ''} on a node called {node}")
+        chosen |= dict.fromkeys(own)
+    return list(chosen)
+
+
+def describe_all(cluster: Cluster) -> dict[DeviceId, Json]:
+    held: dict[DeviceId, list[tuple[Claim, DeviceResult]]] = {device: [] for device in cluster.inventory.devices()}
+    for _, claim in sorted(cluster.claims.items.items()):
+        for result in () if cluster.health.owned(claim.quarantine) else claim.results or ():
+            held.setdefault(result.device, []).append((claim, result))
+    return {device: _describe(cluster, device, held[device]) for device in sorted(held)}
+
+
+def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, DeviceResult]]) -> Json:
+    device_info = cluster.inventory.find(device)
+    holders = [holder for claim, result in held for holder in _holders(cluster, claim, result)]
+    history = cluster.health.history_of(device) or History(device)
+    identity = {k: v for claim, _ in held for s in claim.statuses if s.device == device for k, v in s.identity.items()}
+    for fact, names in claims.IDENTITY_ATTRIBUTES.items():
+        for name in names:
+            if (value := device_info.device.attributes.get(f"{device.pool.driver}/{name}")) is not None:
+                identity[fact] = str(value)
+    found = next((q for q in cluster.health.quarantines_of(device) if not q.record.ended), None)
+    return {
+        **device.to_json(),
+        "node": next(filter(None, (cluster.inventory.node_of(device), *(holder["node"] for holder in holders))), None),
+        "listed": device_info.listed,
+        "worth": None
+        if device_info.config.mappings is None
+        else resource_mappings.describe(device_info.config.mappings),
+        "accounting": "mirrored" if device_info.config.mirrored else "additive",
+        "health": device_info.health.state,
+        "source": device_info.health.source or None,
+        "message": device_info.health.message,
+        "quarantine": found
+        and {
+            "method": "Placeholder" if found.namespace else "TaintRule",
+            "name": found.name,
+            "since": found.since,
+            "maintenance": found.record.source == health.MAINTENANCE,
+            "declared": found.record.source == health.FAULT,
+            "reason": found.record.message,
+            "expires": found.record.expires and quarantines.timestamp(found.record.expires),
+            "evict": found.record.evict,
+        },
+        "faults": history.faults,
+        "brokenSince": quarantines.timestamp(history.since) if history.since else None,
+        "heldTwice": cluster.inventory.is_held_twice(device),
+        "holders": holders,
+        **{fact: identity.get(fact) for fact in claims.IDENTITY_ATTRIBUTES},
+    }
+
+
+def _holders(cluster: Cluster, claim: Claim, result: DeviceResult) -> list[Json]:
+    users = (cluster.pods.items[uid] for uid in cluster.users.get(claim.key, ()))
+    pods = sorted(
+        (p for p in users if not p.finished and (p.node or any(map(p.is_consumer, claim.consumers)))), key=str
+    )
+    share = {
+        "claim": "/".join(claim.key),
+        "adminAccess": result.admin,
+        "consumed": quantity.format_amounts(result.consumed or {}),
+    }
+    return [{"pod": str(pod), "node": pod.node or None, **share} for pod in pods] or [
+        {"pod": None, "node": None, **share}
+    ]
