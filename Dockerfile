@@ -4,6 +4,7 @@ WORKDIR /src
 COPY requirements.txt .
 RUN python -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir --require-hashes -r requirements.txt
 COPY pyproject.toml README.md ./
+COPY manifests/chart/Chart.yaml manifests/chart/
 COPY policy policy
 COPY extender extender
 RUN /opt/venv/bin/pip install --no-cache-dir --no-deps .

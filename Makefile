@@ -1,5 +1,6 @@
 PYTHON ?= python3
-IMAGE ?= dra-extender:0.1.0
+REPOSITORY ?= dra-extender
+IMAGE ?= $(REPOSITORY):$(shell sed -n 's/^version: &version //p' manifests/chart/Chart.yaml)
 SECONDS ?= 240
 SEED ?= 1
 BIN := .venv/bin
@@ -53,7 +54,7 @@ requirements:
 clean:
 	rm -rf .venv build
 
-$(READY): requirements-dev.txt pyproject.toml
+$(READY): requirements-dev.txt pyproject.toml manifests/chart/Chart.yaml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --require-hashes -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .

@@ -10,26 +10,31 @@ import click
 import orjson
 import psutil
 
-from loadtest import chart, files, latency, rig, scale, scheduling, throughput, waiting, webhook
+from loadtest import chart, files, latency, preemption, rig, scale, scheduling, throughput, waiting, webhook
 from loadtest.generator import MIXED, SMALL
 from loadtest.latency import NOOP
-from loadtest.throughput import ALPHA, CONTROL, OURS, STOCK, USUAL, Case
+from loadtest.throughput import ALPHA, CONTROL, OURS, STOCK, UNSCORED, USUAL, USUAL_UNSCORED, Case
 from policy.model.fields import Json
 
 Parts = dict[str, Callable[[], object]]
 
 _PEERS = (NOOP, CONTROL, OURS, STOCK, ALPHA)
+_MIRRORED = (NOOP, CONTROL, OURS, UNSCORED)
 CASES = {
-    "large": Case("500 large nodes, empty", 500, 600, _PEERS),
-    "small": Case("500 small nodes, empty", 500, 600, types=(SMALL,)),
-    "mixed": Case("500 mixed nodes, 60% full", 500, 600, types=MIXED, full=0.6),
-    "large-5000": Case("5,000 large nodes, empty", 5000, 300, _PEERS),
-    "mixed-5000": Case("5,000 mixed nodes, 60% full", 5000, 300, types=MIXED, full=0.6),
-    "usual": Case("The usual install, 500 large nodes", 500, 600, (STOCK, USUAL)),
+    **{
+        f"{n}-mirrored": (Case(f"{n} small nodes, mirrored", n, 0, _MIRRORED, (SMALL,), mirrored=True), 7)
+        for n in (12, 40)
+    },
+    **{f"{n}-unmirrored": (Case(f"{n} small nodes, unmirrored", n, 0, types=(SMALL,)), 7) for n in (12, 40)},
+    "large": (Case("500 large nodes, empty", 500, 600, _PEERS, all_on=True), 3),
+    "mixed": (Case("500 mixed nodes, 60% full", 500, 600, types=MIXED, full=0.6, all_on=True), 3),
+    "large-5000": (Case("5,000 large nodes, empty", 5000, 300, _PEERS, all_on=True), 3),
+    "usual": (Case("The usual install, 500 large nodes", 500, 600, (STOCK, USUAL, USUAL_UNSCORED)), 3),
 }
-REPEATS = 5
+"""Each with its number of repeats."""
 FULL: Parts = {
-    **{f"throughput-{name}": partial(throughput.measure, case, REPEATS) for name, case in CASES.items()},
+    **{f"throughput-{name}": partial(throughput.measure, *case) for name, case in CASES.items()},
+    "preemption": lambda: preemption.measure(5000, waiters=5000, repeats=5, rest_seconds=20),
     "refusals": lambda: [scheduling.refusals(nodes, repeats=3) for nodes in (20, 200)],
     "waking": lambda: [scheduling.waking(nodes, pods=20) for nodes in (400, 5000)],
     "freeing": lambda: waiting.freeing(500, (500, 5000), frees=15, rest_seconds=30),
@@ -42,6 +47,7 @@ FULL: Parts = {
 TINY: Parts = {
     "throughput-mixed": lambda: throughput.measure(Case("Tiny", 12, 40, (NOOP, OURS, ALPHA), MIXED, 0.3), repeats=1),
     "throughput-usual": lambda: throughput.measure(Case("Tiny", 12, 40, (STOCK, USUAL)), repeats=1),
+    "preemption": lambda: preemption.measure(6, waiters=5, repeats=1, rest_seconds=0.1),
     "refusals": lambda: [scheduling.refusals(5, repeats=1)],
     "waking": lambda: [scheduling.waking(120, pods=2)],
     "freeing": lambda: waiting.freeing(2, (20,), frees=1, rest_seconds=0.1),

@@ -3,12 +3,14 @@
 import random
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from extender.sandbox import objects
-from policy.model import claim_statuses
+from policy.model import claim_statuses, quantity, topology
 from policy.model.claims import PROTECTION
 from policy.model.fields import Json
+from policy.model.pod_resources import MARK
 
 CPU, GPU = "dra.cpu", "gpu.nvidia.com"
 GATES = "DRAConsumableCapacity=true"
@@ -59,6 +61,23 @@ class Generator:
             [self.stamped(objects.claim(name, self._request(workload), namespace=namespace)), pod] if claims else [pod]
         )
 
+    def burst(self, pods: int, mirrored: bool = False) -> list[Json]:
+        """Half of them hold a claim. With no number given, as many as take 90% of the CPUs."""
+        made, left = [], 0.9 * sum(kind.cpus for kind in self.types.values()) * quantity.NANO
+        for index in range(pods) if pods else count():
+            *claim, pod = own = self.pending(index, "default", claims=index % 2 == 0)
+            main, proxy = (quantity.read_all(c["resources"], "requests") for c in pod["spec"]["containers"])
+            if claim and (capacity := claim[0]["spec"]["devices"]["requests"][0]["exactly"].get("capacity")):
+                main["cpu"] = max(main["cpu"], quantity.parse(capacity["requests"][f"{CPU}/cpu"]))
+            total = quantity.total((main, proxy))
+            if claim and mirrored:
+                pod["spec"]["resources"] = {"requests": quantity.format_amounts(total)}
+                pod["metadata"]["annotations"][MARK] = "requests.cpu,requests.memory"
+            if (left := left - total["cpu"]) < 0 and not pods:
+                break
+            made += own
+        return made
+
     def running(self, index: int, namespace: str, claims: bool) -> list[Json]:
         """The same, bound to a node in turn and as its kubelet reports it. A claim holds one CPU."""
         turn, position = divmod(index, len(self.names))
@@ -102,9 +121,14 @@ class Generator:
         return made
 
     def population(self, pods: int) -> Iterator[Json]:
-        """A third of the pods hold a claim."""
+        """A third of the pods hold a claim, and a fifth have anti-affinity."""
         for index in range(pods):
-            yield from self.running(index, f"team-{index % 50}", claims=(index // len(self.names) + index) % 3 == 0)
+            made = self.running(index, f"team-{index % 50}", claims=(index // len(self.names) + index) % 3 == 0)
+            if (index // len(self.names) + index) % 5 == 0:
+                own = {"matchLabels": {"pod-template-hash": made[-1]["metadata"]["labels"]["pod-template-hash"]}}
+                term = {"labelSelector": own, "topologyKey": "kubernetes.io/hostname"}
+                made[-1]["spec"]["affinity"] = {"podAntiAffinity": {topology.REQUIRED: [term]}}
+            yield from made
 
     def stamped(self, obj: Json) -> Json:
         """With what the API server adds on creation."""

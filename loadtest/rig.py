@@ -42,12 +42,12 @@ class Rig(Sandbox):
     def wait_for_apiserver(self, seconds: float = _START_SECONDS) -> None:
         super().wait_for_apiserver(seconds)
 
-    def start_ours(self, policy: Json | None = None) -> Extender:
+    def start_ours(self, policy: Json | None = None, *flags: str) -> Extender:
         path = self.write("policy.json", orjson.dumps({"version": 1, **(policy or {})}).decode())
-        return _ready(self.start_extender("--policy", path))
+        return _ready(self.start_extender("--policy", path, *flags))
 
-    def start_our_webhook(self) -> Extender:
-        return _ready(self.start_webhook("--scheduler-name=dra-extender"))
+    def start_our_webhook(self, *flags: str) -> Extender:
+        return _ready(self.start_webhook("--scheduler-name=dra-extender", *flags))
 
     def start_noop(self) -> Extender:
         """Its verbs are at `metrics_url` and `url` alike."""
@@ -63,8 +63,10 @@ class Rig(Sandbox):
         argv = [sys.executable, "-m", "loadtest.noop", str(self.kubeconfig), str(port), str(secure), str(pem)]
         return _ready(Extender(self.spawn("noop", argv), f"https://127.0.0.1:{secure}", f"http://127.0.0.1:{port}"))
 
-    def schedule_with(self, extender: Extender | None, name: str = "dra-extender") -> Process:
+    def schedule_with(self, extender: Extender | None, name: str = "dra-extender", scores: bool = True) -> Process:
         extenders = [configuration.extender(extender.url)] if extender else []
+        if not scores:
+            del extenders[0]["prioritizeVerb"]
         return self.start_scheduler(configuration.scheduler(name, extenders, leader_elect=False))
 
 

@@ -13,6 +13,7 @@ from loadtest import rig as rigs
 from loadtest.generator import Generator
 from loadtest.latency import Probes
 from loadtest.rig import Rig
+from loadtest.throughput import ALL_ON
 from policy.model.fields import Json
 
 _SCRAPES = 10
@@ -45,7 +46,7 @@ def _start(rig: Rig) -> tuple[Extender, Json]:
     counts = asyncio.run(_download(rig))
     download, parsing = time.monotonic() - began, time.process_time() - own
     began = time.monotonic()
-    extender = rig.start_ours()
+    extender = rig.start_ours(ALL_ON)
     ready = time.monotonic() - began
     return extender, {
         "objects": counts,

@@ -69,21 +69,22 @@ def spread(values: list[float]) -> Json:
 async def bindings(rig: Rig, pods: int) -> AsyncIterator[AsyncIterator[None]]:
     """Something to iterate over, once for each of the next pods to be bound."""
 
-    async def landings(lines: AsyncIterator[bytes]) -> AsyncIterator[None]:
+    async def landings(version: str) -> AsyncIterator[None]:
+        """A server that has been suspended may take us for too slow, and end the watch."""
         seen = 0
-        async for line in lines:
-            if orjson.loads(line)["type"] == "ADDED":
-                yield
-                if (seen := seen + 1) == pods:
-                    return
-        raise RuntimeError(f"the watch ended after {seen} of {pods} pods")
+        while True:
+            query: calls.Query = {"watch": "true", "fieldSelector": "spec.nodeName!=", "resourceVersion": version}
+            async with api.lines(where, query, 900) as lines:
+                async for event in (orjson.loads(line) async for line in lines):
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    if event["type"] == "ADDED":
+                        yield
+                        if (seen := seen + 1) == pods:
+                            return
 
     async with calls.connect(str(rig.kubeconfig)) as api:
         where = "/api/v1/namespaces/default/pods"
-        version = (await api.get(where, {"limit": 1}))["metadata"]["resourceVersion"]
-        query: calls.Query = {"watch": "true", "fieldSelector": "spec.nodeName!=", "resourceVersion": version}
-        async with api.lines(where, query, 900) as lines:
-            yield landings(lines)
+        yield landings((await api.get(where, {"limit": 1}))["metadata"]["resourceVersion"])
 
 
 async def _schedule(rig: Rig, extender: Extender, pods: int) -> None:

@@ -12,13 +12,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from extender.kube import api as calls
 from extender.sandbox.client import Client
 from extender.sandbox.plane import Extender
 from extender.sandbox.processes import Process
-from loadtest import generator, scheduling, webhook
+from loadtest import generator, scheduling, waiting, webhook
 from loadtest import rig as rigs
 from loadtest.generator import Generator, NodeType
 from loadtest.latency import NOOP
@@ -28,12 +29,18 @@ from policy.admission.routing import DEFAULT_SCHEDULER
 from policy.model.fields import Json
 
 STOCK, CONTROL, OURS, ALPHA, USUAL = "stock", "no-op again", "dra-extender", "in-tree alpha", "usual"
+UNSCORED, USUAL_UNSCORED = "no prioritize", "usual, no prioritize"
 TURN_SECONDS = 0.5
+ALL_ON = {
+    "scoring": {"pack": [generator.GPU]},
+    "preemption": {"devices": True},
+    "health": {"eviction": {"enabled": True}},
+}
 _WARM_UP = 0.1
 """The share of each run that is left out, while the scheduler fills its own caches."""
-_EXTENDERS: Mapping[str, Callable[[Rig], Extender]] = {
-    **dict.fromkeys((NOOP, CONTROL), Rig.start_noop),
-    **dict.fromkeys((OURS, USUAL), Rig.start_ours),
+_EXTENDERS: Mapping[str, Callable[[Rig, Json], Extender]] = {
+    **dict.fromkeys((NOOP, CONTROL), lambda rig, policy: rig.start_noop()),
+    **dict.fromkeys((OURS, UNSCORED, USUAL, USUAL_UNSCORED), Rig.start_ours),
 }
 
 
@@ -43,10 +50,14 @@ class Case(NamedTuple):
     name: str
     nodes: int
     pods: int
+    """0 fills the cluster to 90%."""
     contenders: Sequence[str] = (NOOP, CONTROL, OURS)
     types: Sequence[NodeType] = generator.LARGE
     full: float = 0
     """The share of the CPUs that is taken at the start, on average."""
+    mirrored: bool = False
+    all_on: bool = False
+    """The policy packs, preempts for devices and evicts."""
 
     @property
     def admitted(self) -> bool:
@@ -55,7 +66,11 @@ class Case(NamedTuple):
 
 
 def measure(case: Case, repeats: int) -> Json:
-    """The in-tree alpha is left out before Kubernetes 1.36."""
+    """The in-tree alpha is left out before Kubernetes 1.36.
+
+    A small cluster fills in a second or two, which would measure a new process's warming up. So there the extenders
+    run on from one repeat to the next, and a first one is left out.
+    """
     cluster = Generator(case.nodes, types=case.types)
     names = [name for name in case.contenders if name != ALPHA or rigs.MINOR >= 36]
     setting = [*cluster.hardware(), *cluster.fill(case.full)]
@@ -63,19 +78,21 @@ def measure(case: Case, repeats: int) -> Json:
     with ExitStack() as stack:
         planes = deque(stack.enter_context(Rig(setting)) for name in names if name != ALPHA)
         gated = stack.enter_context(_with_gate(setting)) if ALPHA in names else None
-        for _ in range(repeats):
-            burst = [obj for n in range(case.pods) for obj in cluster.pending(n, "default", claims=n % 2 == 0)]
+        kept: dict[str, Extender] = {}
+        for _ in range(repeats + (not case.pods)):
+            burst = cluster.burst(case.pods, case.mirrored)
             unused = iter(planes)
             for name in names:
-                runs[name].append(_Run(name, gated if gated and name == ALPHA else next(unused), burst, case))
+                runs[name].append(_Run(name, gated if gated and name == ALPHA else next(unused), burst, case, kept))
             asyncio.run(_take_turns([own[-1] for own in runs.values()]))
-            planes.rotate()
+            planes.rotate(bool(case.pods))
+    runs = {name: own[-repeats:] for name, own in runs.items()}
     rates = {name: [run.rate() for run in own] for name, own in runs.items()}
     pairs = [(name, names[0]) for name in names[1:]] + [(OURS, ALPHA)] * (ALPHA in names)
     return {
         "name": case.name,
         "nodes": case.nodes,
-        "pods": case.pods,
+        "pods": sum(run.pods for run in runs[names[0]]),
         "podsPerSecond": {name: spread(values) for name, values in rates.items()},
         "ratios": {f"{a} to {b}": spread([x / y for x, y in zip(rates[a], rates[b], strict=True)]) for a, b in pairs},
         "cpuMsPerPod": {
@@ -98,6 +115,8 @@ class _Run:
     rig: Rig
     burst: Sequence[Json]
     case: Case
+    kept: dict[str, Extender]
+    """The extenders that run on between repeats."""
     bound: list[float] = field(default_factory=list)
     cpu_ms: dict[str, float] = field(default_factory=dict)
     """For each pod after the warm-up, by program."""
@@ -108,10 +127,15 @@ class _Run:
     _elapsed: float = 0
     _resumed: float | None = None
 
+    @cached_property
+    def pods(self) -> int:
+        """The race ends with so many bound. In a cluster that fills up, the last few may find no node."""
+        return self.case.pods or int(0.97 * sum(obj["kind"] == "Pod" for obj in self.burst))
+
     @property
     def left_out(self) -> int:
         """The alpha gets through far fewer pods in the time that the others take."""
-        return 2 if self.name == ALPHA else max(int(self.case.pods * _WARM_UP), 1)
+        return 2 if self.name == ALPHA else max(int(self.pods * _WARM_UP), 1)
 
     def rate(self) -> float:
         times = self.bound[self.left_out - 1 :]
@@ -121,17 +145,20 @@ class _Run:
         rig = self.rig
         rig.store.put(obj for obj in self.burst if obj["kind"] != "Pod" or not self.case.admitted)
         if start := _EXTENDERS.get(self.name):
-            self._extender = start(rig)
+            self._extender = self.kept.get(self.name) or start(rig, ALL_ON if self.case.all_on else {})
+            self.kept |= {} if self.case.pods else {self.name: self._extender}
+            waiting.until_idle(self._extender)
+            self.refused = -self._refusals()
             self._own["extender"] = self._extender.process
-        if self.name == USUAL:
-            self._own["webhook"] = (admitting := rig.start_our_webhook()).process
+        if self.name in (USUAL, USUAL_UNSCORED):
+            self._own["webhook"] = (admitting := rig.start_our_webhook("--route-all")).process
             await webhook.register(rig, admitting, "default")
 
     async def perform(self, started: asyncio.Event) -> None:
         await self._collect_garbage()
-        async with scheduling.bindings(self.rig, self.case.pods) as landings, asyncio.TaskGroup() as group:
+        async with scheduling.bindings(self.rig, self.pods) as landings, asyncio.TaskGroup() as group:
             if self._extender or not self.case.admitted:
-                self._own["scheduler"] = self.rig.schedule_with(self._extender)
+                self._own["scheduler"] = self.rig.schedule_with(self._extender, scores=UNSCORED not in self.name)
             if self.case.admitted:
                 self._own["default scheduler"] = self.rig.schedule_with(None, DEFAULT_SCHEDULER)
                 group.create_task(self._create_pods())
@@ -156,11 +183,14 @@ class _Run:
             name: (used - self._warm[name]) / pods * 1000 for name, used in self._processor_seconds().items()
         }
         self._signal(signal.SIGCONT)
-        if self._extender and self.name in (OURS, USUAL):
-            self.refused = rigs.metric(self._extender, "binds_total", result="refused")
-        for process in self._own.values():
-            process.kill()
+        self.refused += self._refusals()
+        for name, process in self._own.items():
+            if name != "extender" or self.name not in self.kept:
+                process.kill()
         self.rig.store.delete([*self.burst, webhook.stored_configuration("default")])
+
+    def _refusals(self) -> float:
+        return rigs.metric(self._extender, "binds_total", result="refused") if self._extender else 0
 
     async def _collect_garbage(self) -> None:
         """The API server's. On a large cluster it takes seconds, and would otherwise fall in some races only."""
@@ -208,7 +238,7 @@ async def _take_turns(runs: Sequence[_Run]) -> None:
                 break
             for run in chance.sample(unfinished, len(unfinished)):
                 with run.turn():
-                    await asyncio.sleep(TURN_SECONDS)
+                    await asyncio.sleep(TURN_SECONDS if run.case.pods else TURN_SECONDS / 5)
         for task in tasks:
             task.cancel()
     for run in runs:

@@ -35,7 +35,7 @@ def freeing(nodes: int, sizes: Sequence[int], frees: int, rest_seconds: float) -
             contenders.append((rig, rig.start_ours()))
         extenders = [extender for _, extender in contenders]
         for extender in extenders:
-            _until_idle(extender)
+            until_idle(extender)
         before = [rigs.processor_seconds(extender.process) for extender in extenders]
         time.sleep(rest_seconds)
         rest = [
@@ -81,11 +81,11 @@ def _waiting(cluster: Generator, pods: int) -> Iterator[Json]:
 def _free(rig: Rig, extender: Extender, filler: Iterable[Json]) -> float:
     before = rigs.processor_seconds(extender.process)
     rig.store.delete(filler)
-    _until_idle(extender)
+    until_idle(extender)
     return rigs.processor_seconds(extender.process) - before
 
 
-def _until_idle(extender: Extender) -> None:
+def until_idle(extender: Extender) -> None:
     before = 0.0
     while (used := rigs.processor_seconds(extender.process)) - before > _IDLE * _SETTLE_SECONDS:
         before = used

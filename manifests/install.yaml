@@ -249,7 +249,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/dra-extender, readOnly: true}
         - name: extender
-          image: "dra-extender:0.1.0"
+          image: "dra-extender:0.3.0"
           imagePullPolicy: IfNotPresent
           args:
             - serve

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from extender.analysis import devices
-from extender.analysis.snapshot import PRESETS, Reading, Wanted
+from extender.analysis.snapshot import Reading, Wanted
 from extender.cli import options, output
 from extender.cli.snapshot import Source
 from extender.kube import api as calls
@@ -52,7 +52,7 @@ async def _release(source: Source, reading: Reading, chosen: list[DeviceId] | No
     async with calls.connect(source.kubeconfig, source.context) as api:
         if chosen is None:
             return await _remove_all(api, reading)
-        problems = {device: _why_not(reading, device) for device in chosen}
+        problems = {device: _why_not(reading, device, source.policy_file) for device in chosen}
         for device in (device for device in chosen if not problems[device]):
             for found in reading.cluster.health.quarantines_of(device):
                 if not found.record.ended:
@@ -61,13 +61,13 @@ async def _release(source: Source, reading: Reading, chosen: list[DeviceId] | No
         return list(filter(None, problems.values()))
 
 
-def _why_not(reading: Reading, device: DeviceId) -> str:
+def _why_not(reading: Reading, device: DeviceId, policy_file: str | None) -> str:
     if report := quarantine.standing_report(reading.cluster.inventory.find(device)):
         return f"{device} is still Unhealthy: {report.message}"
     if not (record := reading.cluster.health.active(device)):
         return f"{device} is not in quarantine"
     # We may lack the extender's policy, and so its sources. But it sets an end only once they are silent.
-    unseen = reading.policy == PRESETS and record.source not in (health.POD, *quarantine.BY_HAND)
+    unseen = not policy_file and record.source not in (health.POD, *quarantine.BY_HAND)
     return f"{device} is still Unhealthy: {record.message}" if unseen and record.expires is None else ""
 
 

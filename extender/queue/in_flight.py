@@ -6,7 +6,7 @@ chose. So filter can pass a node that a pod in flight is about to fill, and bind
 
 import asyncio
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +18,7 @@ from policy.model import quantity
 from policy.model.caches import BoundedDict
 from policy.model.pods import Pod
 from policy.model.quantity import Amounts
-from policy.placement.node_info import NodeInfo, Scoring, dominant_size
+from policy.placement.node_info import NodeInfo, Scoring
 from policy.placement.verdict import Reason, Verdict
 
 WAIT_SECONDS = 0.1
@@ -57,6 +57,12 @@ class FilterResult:
         return quantity.largest(option.cost.total for option in self.options)
 
     @cached_property
+    def hidden(self) -> set[str]:
+        """The resources of which the pod may take more than the scheduler counts."""
+        costs = [option.cost for option in self.options]
+        return {name for cost in costs for name, amount in cost.total.items() if amount > cost.requested.get(name, 0)}
+
+    @cached_property
     def by_node(self) -> dict[str, Verdict]:
         return {name: verdict for name, verdict in zip(self.names, self.verdicts, strict=True) if not verdict.reason}
 
@@ -67,14 +73,17 @@ class FilterResult:
         """To the nodes that passed."""
         if len(self.options) == len(self.distinct):
             return self
-        passed = [verdict.reason is None for verdict in self.verdicts]
-        names, node_infos, verdicts = (
-            compress(self.names, passed),
-            compress(self.node_infos, passed),
-            compress(self.verdicts, passed),
+        return self._only([verdict.reason is None for verdict in self.verdicts])
+
+    def without(self, nodes: Container[str]) -> "FilterResult":
+        return self._only([name not in nodes for name in self.names])
+
+    def _only(self, kept: list[bool]) -> "FilterResult":
+        names, node_infos = list(compress(self.names, kept)), list(compress(self.node_infos, kept))
+        verdicts = list(compress(self.verdicts, kept))
+        return FilterResult(
+            self.pod, names, node_infos, verdicts, self.options, self.began, self.spent, self.request_bytes
         )
-        lists = (list(names), list(node_infos), list(verdicts))
-        return FilterResult(self.pod, *lists, self.options, self.began, self.spent, self.request_bytes)
 
 
 def _weight(result: FilterResult) -> int:
@@ -119,21 +128,23 @@ class InFlightPods:
 
     def rivals_of(self, result: FilterResult) -> list[str]:
         """The UIDs of the pods in flight that could take the room this one needs on one of its nodes."""
+        return next(iter(self.contested(result).values()), [])
+
+    def contested(self, result: FilterResult) -> dict[str, list[str]]:
+        """The same, for each such node. The scheduler counts requests itself, so only hidden claims surprise it."""
         self._prune(result)
-        if not self._undecided:
-            return []
-        others = self._undecided.values()
-        worst = quantity.total(f.largest_total for f in (result, *others))
-        worst_size = dominant_size((name, worst[name]) for name in result.largest_total)
-        tight = [node_info for node_info in result.node_infos if node_info.free_size <= worst_size]
-        for resource, own in result.largest_total.items():
-            for node_info in [n for n in tight if own <= n.free.get(resource, 0) < worst[resource]]:
-                rivals = [other for other in others if node_info.node.name in other.by_node]
-                # The scheduler counts requests itself, so only claims can take it by surprise.
-                hidden = node_info.hidden.get(resource) or any(f.pod.claims for f in (result, *rivals))
-                if hidden and node_info.free[resource] < own + sum(f.largest_total.get(resource, 0) for f in rivals):
-                    return [rival.pod.uid for rival in rivals]
-        return []
+        others, found = self._undecided.values(), {}
+        hides = set[str]().union(result.hidden, *(other.hidden for other in others))
+        suspects = [node_info for node_info in result.node_infos if hides or any(node_info.hidden.values())]
+        worst = quantity.total(f.largest_total for f in (result, *others)) if others and suspects else {}
+        for resource, own in result.largest_total.items() if worst else ():
+            for node_info in suspects:
+                free, name = node_info.free.get(resource, 0), node_info.node.name
+                if own <= free < worst[resource] and (resource in hides or node_info.hidden.get(resource)):
+                    rivals = [other for other in others if name in other.by_node]
+                    if free < own + sum(rival.largest_total.get(resource, 0) for rival in rivals):
+                        found[name] = [rival.pod.uid for rival in rivals]
+        return found
 
     async def wait_for_bind(self, uids: Collection[str], until: float) -> None:
         """Until one of these has been decided. Those that keep us waiting past `until` are given up on."""

@@ -95,7 +95,7 @@ class WebhookMetrics(ProcessMetrics):
             registry=self.registry,
             buckets=_SECONDS,
         )
-        results = ("mirrored", "unchanged", "left")
+        results = ("mirrored", "observed", "unchanged", "left")
         self.admissions = self._counter("webhook_admissions", "Pods by what became of their resources.", result=results)
         self.left = self._counter("webhook_unmirrored", "Pods whose claims were left unmirrored.", cause=list(Cause))
         self.routed = self._counter("webhook_routed", "Pods sent to our scheduler.")

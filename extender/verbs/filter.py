@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from operator import itemgetter
 
 from extender.queue import in_flight
 from extender.queue.evaluators import FORECAST_SECONDS
@@ -34,8 +33,7 @@ async def filter_nodes(context: Context, args: ExtenderArgs) -> Json:
         result = assess(context, args, claims, result.spent)
     passing = result.narrowed()
     if not context.in_flight.is_race_unlikely(passing, context.cluster.policy.scoring):
-        result = await _after_rivals(context, args, claims, result)
-        passing = result.narrowed()
+        result, passing = await _after_rivals(context, args, claims, result)
 
     if result.options:
         untried = pod.pending is not None and pod.pending.failure is None
@@ -57,14 +55,21 @@ def _may_wait_for_bind(passing: FilterResult) -> bool:
 
 async def _after_rivals(
     context: Context, args: ExtenderArgs, claims: Sequence[Claim], result: FilterResult
-) -> FilterResult:
-    """Waits for the binds that could take the room that the pod needs, and judges it again after each."""
-    until = time.monotonic() + in_flight.WAIT_SECONDS
-    while (rivals := context.in_flight.rivals_of(result)) and time.monotonic() < until:
+) -> tuple[FilterResult, FilterResult]:
+    """The verdicts, and the nodes to pass, where pods in flight could take the room that this one needs.
+
+    Those nodes are the fullest, so a policy that spreads pods just leaves them out while others remain.
+    Otherwise we wait for the binds, and judge the pod again after each.
+    """
+    until, policy = time.monotonic() + in_flight.WAIT_SECONDS, context.cluster.policy
+    packs = policy.scoring.most_allocated or policy.packed_drivers
+    while (contested := context.in_flight.contested(passing := result.narrowed())) and time.monotonic() < until:
+        if len(contested) < len(passing.names) and not (packs or (args.pod.pending and args.pod.pending.nominated)):
+            return result, passing.without(contested)
         with context.batcher.flushing():
-            await context.in_flight.wait_for_bind(rivals, until)
+            await context.in_flight.wait_for_bind(next(iter(contested.values())), until)
         result = assess(context, args, claims, result.spent)
-    return result
+    return result, passing
 
 
 async def prioritize(context: Context, args: ExtenderArgs) -> list[Json]:
@@ -78,7 +83,7 @@ async def prioritize(context: Context, args: ExtenderArgs) -> list[Json]:
 
 def _just_filtered(context: Context, args: ExtenderArgs) -> FilterResult | None:
     result = context.in_flight.recent.get(args.pod.uid)
-    if not result or result.pod is not args.pod or time.monotonic() - result.began > _REUSE_SECONDS:
+    if not result or result.pod != args.pod or time.monotonic() - result.began > _REUSE_SECONDS:
         return None
     context.cluster.ledger.recompute()
     return result if result.names == args.names else None
@@ -109,7 +114,7 @@ def _node_infos(context: Context, args: ExtenderArgs) -> list[NodeInfo]:
     ledger = context.cluster.ledger
     listed = ledger.node_infos
     try:
-        return list(itemgetter(*args.names)(listed)) if len(args.names) > 1 else [listed[n] for n in args.names]
+        return [listed[name] for name in args.names]
     except KeyError:
         previews = {node.name: ledger.preview(node) for node in args.nodes_other_than(listed)}
         return [node_info for name in args.names if (node_info := listed.get(name) or previews.get(name))]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Container, Iterator
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import orjson
@@ -13,7 +12,6 @@ from policy.model.nodes import Node
 from policy.model.pods import Pod
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,252}")
-_MAX_KEPT_BYTES = 2**18
 _MAX_FULL_REPLY = 100
 MAX_ITEMS = 100_000
 """Nodes, or nodes and victims, in one request."""
@@ -26,8 +24,6 @@ KEYS = {
         *("PodName", "PodNamespace", "PodUID", "Node"),
     )
 }
-_last_pod: list[tuple[Json, Pod]] = []
-"""Prioritize is sent the pod that filter has just been sent."""
 
 
 class TooLarge(Malformed):
@@ -107,18 +103,12 @@ class Preemption(NamedTuple):
 
 
 def parse_args(body: bytes | LargeBody) -> ExtenderArgs:
-    return _parse_last_args(body) if isinstance(body, bytes) and len(body) <= _MAX_KEPT_BYTES else _parse_args(body)
-
-
-def _parse_args(body: bytes | LargeBody) -> ExtenderArgs:
     envelope = _envelope(body)
-    pod = _pod(envelope, size := _size(body))
+    pod, size = _pod(envelope), len(body) if isinstance(body, bytes) else body.size
     if envelope.get("NodeNames") is not None:
         names = fields.sequence(envelope, "NodeNames")
-        try:
-            "".join(names)  # The quickest way to check every element.
-        except TypeError as error:
-            raise Malformed(f"NodeNames: expected a list of strings ({error})") from None
+        if not set(map(type, names)) <= {str}:
+            raise Malformed("NodeNames: expected a list of strings")
         check_count(len(names))
         return ExtenderArgs(pod, names, None, size)
     if envelope.get("Nodes") is None:
@@ -126,10 +116,6 @@ def _parse_args(body: bytes | LargeBody) -> ExtenderArgs:
     listed = fields.section(envelope, "Nodes")
     whole = fields.sections(listed, "items") if isinstance(body, bytes) else fields.sequence(listed, "items")
     return ExtenderArgs(pod, [fields.required(fields.section(node, "metadata"), "name") for node in whole], whole, size)
-
-
-_parse_last_args = lru_cache(1)(_parse_args)
-"""When filter has passed every node, prioritize is sent the very same bytes."""
 
 
 def parse_binding(body: bytes | LargeBody) -> Binding:
@@ -141,7 +127,7 @@ def parse_preemption(body: bytes | LargeBody) -> Preemption:
     envelope = _envelope(body)
     offered = fields.section(envelope, "NodeNameToMetaVictims") or fields.section(envelope, "NodeNameToVictims")
     found = {node: parse_victims(fields.section(offered, node)) for node in offered}
-    return Preemption(_pod(envelope, _size(body)), found)
+    return Preemption(_pod(envelope), found)
 
 
 def parse_victims(raw: Json) -> Victims:
@@ -198,19 +184,13 @@ def _envelope(body: bytes | LargeBody) -> Json:
     return {known: value for key, value in envelope.items() if (known := KEYS.get(key.lower()))}
 
 
-def _pod(envelope: Json, size: int) -> Pod:
+def _pod(envelope: Json) -> Pod:
     if not (raw := fields.section(envelope, "Pod")):
         raise Malformed("Pod: is required")
     try:
-        pod = _last_pod[0][1] if _last_pod and _last_pod[0][0] == raw else pods.parse_pod(raw)
+        return pods.parse_pod(raw)
     except (Malformed, RecursionError) as error:
         raise Malformed(f"Pod: {error}") from None
-    _last_pod[:] = [(raw, pod)] if size <= _MAX_KEPT_BYTES else []
-    return pod
-
-
-def _size(body: bytes | LargeBody) -> int:
-    return len(body) if isinstance(body, bytes) else body.size
 
 
 def checked_name(envelope: Json, key: str) -> str:

@@ -2,6 +2,7 @@ apiVersion: v2
 name: dra-extender
 description: A kube-scheduler that counts DRA claims and pod requests in one ledger
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+# The package, the image and the manifests take their version from here.
+version: &version 0.3.0
+appVersion: *version
 kubeVersion: ">=1.34.0-0"

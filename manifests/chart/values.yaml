@@ -22,6 +22,8 @@ extender:
     digest: ""  # As in sha256:....
     pullPolicy: IfNotPresent
   logLevel: info
+  # false is faster, and leaves scoring to the scheduler, which sees only mirrored claims, and neither health nor packing.
+  prioritize: true
   weight: 3
   resources:
     requests: {cpu: 250m, memory: 256Mi}

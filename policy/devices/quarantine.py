@@ -1,6 +1,7 @@
 """When a quarantine starts, goes on and ends."""
 
 import math
+from dataclasses import replace
 
 from policy.devices import health
 from policy.devices.health import Finding
@@ -34,7 +35,7 @@ def review(
             return None
         # A selector can only take back its own finding, so it must not take over from another source.
         if active and (report.source in (active.source, health.SELECTOR)):
-            return active._replace(expires=None)
+            return replace(active, expires=None)
         return Record(device, report.source, report.message[:_MAX_MESSAGE])
     if not active:
         return None

@@ -51,10 +51,7 @@ class CostEstimator:
         known = self._known.get
         if self._new or self._demand.backed:
             forecasts = self._forecasts.node_forecasts(node_infos, expired, late_is_open)
-            if forecasts and forecasts.count(first := forecasts[0]) == len(forecasts):
-                estimates = [known(first) or self._estimate(first)] * len(forecasts)
-            else:
-                estimates = [known(f) or self._estimate(f) for f in forecasts]
+            estimates = [known(f) or self._estimate(f) for f in forecasts]
         else:
             estimates = [known(_NOTHING_NEW) or self._estimate(_NOTHING_NEW)] * len(node_infos)
         for (claim, _, _), _ in self._allocated:

@@ -34,10 +34,6 @@ class Evaluator:
     def verdicts(self, node_infos: Sequence[NodeInfo], expired: Expired = never) -> list[Verdict]:
         """Where the pick is uncertain, a node passes if any possible pick fits."""
         estimates = self.estimates(node_infos, expired)
-        # Every pod pays for these loops on every node, so the common cases make no call.
-        if estimates and estimates.count(alike := estimates[0]) == len(estimates):
-            first, size = alike[0], alike[0].dominant_size
-            return [first if size < node_info.free_size else _best(alike, node_info) for node_info in node_infos]
         return [
             outcomes[0] if outcomes[0].dominant_size < node_info.free_size else _best(outcomes, node_info)
             for node_info, outcomes in zip(node_infos, estimates, strict=True)

@@ -137,8 +137,11 @@ async def test_an_unknown_outcome_keeps_its_room_until_it_is_known(cluster, prox
     lost = proxy.on("POST", "/first/binding", faults.lose_request)
     unreadable = proxy.on("GET", "/pods/first$", faults.status(503), times=float("inf"))
     attempt = asyncio.create_task(cluster.bind(first, "n1"))
-    await asyncio.sleep(5)
-    assert lost.hits and unreadable.hits
+
+    async def asked_again_and_again():
+        return lost.hits and unreadable.hits > 4
+
+    await until(asked_again_and_again, "bind to keep asking what became of the pod")
     assert "Insufficient" in await cluster.bind(second, "n1")
     proxy.rules.clear()
     assert "lost the connection" in await attempt

@@ -114,7 +114,7 @@ async def test_a_refused_pod_goes_on_to_another_node_without_looping(cluster):
 
     await cluster.add("second", templates=["large"])
     second = await cluster.rejected("second", "Insufficient cpu, counting claims")
-    await asyncio.sleep(4)
+    await cluster.tried_again("second")
     assert await cluster.metric("binds_total", result="refused") == 2
     assert await cluster.devices_of(second) == []
 

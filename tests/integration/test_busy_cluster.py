@@ -77,7 +77,7 @@ async def test_three_urgent_pods_on_150_nodes_evict_three_slow_victims(own_clust
         return len(victims := await cluster.terminating()) >= 3 and victims
 
     victims = await until(three, "three evictions")
-    await asyncio.sleep(12)
+    await asyncio.gather(*(cluster.tried_again(name, times=3) for name in "abc"))
     assert await cluster.terminating() == victims
     await finish(cluster, *victims)
     nodes = {(await cluster.bound(name))["spec"]["nodeName"] for name in "abc"}

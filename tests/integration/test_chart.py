@@ -1,7 +1,9 @@
 """What the chart renders, and what it refuses."""
 
 import json
+import re
 import subprocess
+from importlib.metadata import version
 
 import pytest
 import yaml
@@ -148,3 +150,15 @@ async def test_a_device_class_that_is_requested_with_no_limit_reaches_the_webhoo
     pod["spec"]["containers"][0]["resources"] = {"requests": {"deviceclass.resource.kubernetes.io/dra.cpu": "2"}}
     spec = (await cluster.dry_run(pod))["spec"]
     assert (spec["schedulerName"], spec["resources"]["requests"]["cpu"]) == ("ours", "2")
+
+
+def test_every_manifest_names_the_packages_version():
+    texts = [chart.render_text(), *(path.read_text() for path in chart.MANIFESTS.glob("**/*.yaml"))]
+    assert set(re.findall(r'image: "?dra-extender:([0-9.]+)', "".join(texts))) == {version("dra-extender")}
+
+
+def test_prioritize_can_be_left_out_unless_the_policy_packs():
+    assert "prioritizeVerb" in scheduler_config(chart.render())["extenders"][0]
+    assert "prioritizeVerb" not in scheduler_config(chart.render("extender.prioritize=false"))["extenders"][0]
+    with pytest.raises(subprocess.CalledProcessError):
+        chart.render("extender.prioritize=false", "policy.scoring.pack={gpu.nvidia.com}")

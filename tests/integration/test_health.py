@@ -8,7 +8,7 @@ from extender.sandbox import objects
 from extender.sandbox.client import path_of, results, until
 from policy.model import kinds
 from tests.support import proxy as faults
-from tests.support.cluster import GPU, LABEL, QUIET_SECONDS, taint_rule
+from tests.support.cluster import GPU, LABEL, taint_rule
 from tests.support.sandbox import MINOR
 
 BY_CONDITION = {"drivers": [{"name": GPU, "unhealthyConditions": [{"type": "Ready", "status": "False"}]}]}
@@ -142,8 +142,13 @@ async def test_a_quarantine_runs_out_only_after_the_report_has_gone(cluster):
     first = await cluster.place("first", templates=["gpu"])
     await cluster.report(first, "Unhealthy")
     await withheld(cluster)
-    await asyncio.sleep(4)
-    assert await cluster.metric("quarantines") == 1
+    await cluster.gpu_node("n2", objects.device("later"))
+    await cluster.cli("quarantine", f"{GPU}/n2/later", "--reason=to run out first", "--for=4s")
+    (ended,) = await until(lambda: cluster.events("QuarantineEnded"), "a later and longer quarantine to end")
+    await cluster.delete(await cluster.get(kinds.NODE, "n2"))
+    await cluster.api.call("DELETE", path_of(ended | {"apiVersion": "v1", "kind": "Event"}))
+    assert "n2/later" in ended["message"]
+    await cluster.reaches("quarantines", 1)
     await cluster.remove(first)
     assert await gets(cluster, "second") == ["gpu-0"]
     await no_quarantine(cluster)
@@ -249,7 +254,7 @@ async def test_a_tenant_cannot_forge_a_quarantine(cluster):
     await republish(cluster, objects.device("gpu-0", {"broken": False}))
     await cluster.reaches("devices", 1, health="Healthy")
     await cluster.reaches("quarantines", 0)
-    await asyncio.sleep(QUIET_SECONDS)
+    assert await gets(cluster, "after") == ["gpu-0"]
     assert await cluster.metric("devices", health="Unhealthy") == 0
     assert [claim["metadata"]["namespace"] for claim in await cluster.quarantines()] == ["team"]
 

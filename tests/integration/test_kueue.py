@@ -37,7 +37,15 @@ async def start_kueue(cluster):
     """It reads its metrics' certificate from a fixed place, so it gets a mount namespace too."""
     sandbox, port = cluster.sandbox, cluster.sandbox.port()
     crds = [crd for path in sorted((ASSETS / "crds").glob("*.yaml")) for crd in chart.load(path.read_text())]
+    for crd in crds:
+        crd["spec"]["versions"] = [version for version in crd["spec"]["versions"] if version["storage"]]
     apply(cluster, crds, False)
+
+    async def served():
+        found = await cluster.api.find(f"/apis/{KUEUE}/v1beta2") or {}
+        return {"workloads", "topologies"} <= {resource["name"] for resource in found.get("resources", ())}
+
+    await until(served, "Kueue's CRDs to be served")
     (certs := sandbox.directory / "kueue-certs").mkdir()
     issued = sandbox.authority.issue_cert("127.0.0.1")
     issued.cert_chain_pems[0].write_to_path(certs / "tls.crt")
@@ -134,6 +142,7 @@ async def test_a_queue_of_16_cpus_counts_claims_of_4_once(cluster, make, cpu, ad
             for c in conditions
             if c["type"] == "QuotaReserved" and (c["status"] == "True" or "insufficient" in c["message"])
         ]
+        print([(c["type"], c["status"], c["message"]) for c in conditions], len(workloads), file=open("/tmp/kq", "w"))
         return len(found) == 6 and found
 
     assert (await until(decided, "Kueue to decide on each")).count("True") == admitted

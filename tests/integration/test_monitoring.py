@@ -66,7 +66,7 @@ async def test_every_panel_has_data_and_every_rule_loads(cluster, tmp_path):
 
     (group,) = (await prometheus.get("rules"))["groups"]
     assert [(rule["name"], rule["health"]) for rule in group["rules"]] == [(rule["alert"], "ok") for rule in ALERTS]
-    series = set(await prometheus.get("label/__name__/values"))
+    series = set(await prometheus.get("metadata")) | set(await prometheus.get("label/__name__/values"))
     assert set(re.findall(r"dra_extender_\w+", RULES.read_text())) <= series
     assert "pod" not in await prometheus.get("labels")
     await prometheus.raises()

@@ -9,7 +9,7 @@ from extender.sandbox import objects
 from extender.sandbox.client import path_of, until
 from policy.model import kinds
 from policy.model.pending import PLAN_CONDITION
-from tests.support.cluster import LABEL, QUIET_SECONDS, budget
+from tests.support.cluster import LABEL, budget
 from tests.support.proxy import held_until
 from tests.support.sandbox import MINOR
 
@@ -29,7 +29,7 @@ async def finish(cluster, *names):
 
 async def nobody_is_evicted_for(cluster, name):
     await cluster.rejected(name, "Insufficient cpu")
-    await asyncio.sleep(QUIET_SECONDS)
+    await cluster.tried_again(name)
     assert await cluster.terminating() == []
 
 
@@ -174,7 +174,7 @@ async def test_a_preemptor_keeps_its_room_when_an_equal_preempts_there_during_it
     resumed.set()
     await cluster.rejected("rival", "Insufficient cpu")
     await cluster.rejected("first", "Insufficient cpu")
-    await asyncio.sleep(QUIET_SECONDS)
+    await cluster.tried_again("rival")
     await finish(cluster, "mid")
     await cluster.fills({"n1": 8})
     assert await cluster.waiting() == ["rival"]
@@ -214,7 +214,8 @@ async def test_a_preemptor_keeps_its_victims_room_when_a_free_node_is_taken_from
     await until(lambda: nominated("n2"), "the free node to be tried")
     await cluster.add("taker", 4, nodeName="n2", priorityClassName="high")
     await finish(cluster, "low")
-    await asyncio.sleep(QUIET_SECONDS)
+    await cluster.holds("n1", 0)
+    await cluster.holds("n2", 4)
     scheduler.start()
     await cluster.fills({"n1": 4, "n2": 4})
     assert (await cluster.waiting(), await cluster.terminating()) == (["equal"], [])

@@ -4,7 +4,7 @@ import asyncio
 
 from extender.sandbox import objects
 from extender.sandbox.client import path_of, until
-from tests.support.cluster import GPU, QUIET_SECONDS, quota
+from tests.support.cluster import GPU, quota
 
 ENFORCE = {"quota": {"enforce": True}}
 
@@ -36,7 +36,7 @@ async def test_a_burst_stops_at_the_quota_and_goes_on_when_it_rises(cluster):
             return len(await cluster.waiting()) <= count
 
         await until(there, f"{count} pods to be left")
-        await asyncio.sleep(QUIET_SECONDS)
+        await asyncio.gather(*(cluster.tried_again(name, "team", 1) for name in await cluster.waiting()))
         waiting = await cluster.waiting()
         assert len(waiting) == count
         return waiting
@@ -70,7 +70,7 @@ async def test_scopes_are_honoured_and_a_pod_over_quota_evicts_nobody(cluster):
     await cluster.bound("low", "team")
     await claimer(cluster, "high", 4, priorityClassName="high")
     await cluster.rejected("high", "QuotaExceeded: cpu of quota q", "team")
-    await asyncio.sleep(QUIET_SECONDS)
+    await cluster.tried_again("high", "team")
     assert await cluster.terminating() == []
 
 

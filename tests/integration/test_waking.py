@@ -10,7 +10,7 @@ from extender.sandbox.client import failure, path_of, until
 from loadtest.etcd import Etcd
 from loadtest.generator import Generator
 from policy.model import kinds
-from tests.support.cluster import LABEL, QUIET_SECONDS
+from tests.support.cluster import LABEL
 
 KEEP_4 = {"reserve": {"cpu": 4}}
 """Room that the scheduler cannot see is taken, with no claim needed on each node."""
@@ -49,7 +49,7 @@ async def test_nodes_that_the_pod_rules_out_are_never_nominated(cluster):
     await cluster.start(policy=KEEP_4)
     await cluster.add("p", 1, tolerations=[], affinity=affinity)
     await cluster.rejected("p", "counting claims")
-    await asyncio.sleep(QUIET_SECONDS)
+    await cluster.tried_again("p")
     assert await cluster.metric("wakeups_total") == 0
     await cluster.api.patch(path_of(tainted), {"spec": {"taints": None}})
     assert (await cluster.bound("p"))["spec"]["nodeName"] == "tainted"
@@ -63,7 +63,7 @@ async def test_a_failed_nomination_is_cleared_and_not_repeated(cluster):
     await cluster.start(policy=KEEP_4)
     await cluster.add("p", 1, volumes=[disk])
     await cluster.reaches("wakeup_failures_total", 1)
-    await asyncio.sleep(2 * QUIET_SECONDS)
+    await cluster.tried_again("p")
     assert await cluster.metric("wakeups_total") == 1
     assert "nominatedNodeName" not in (await cluster.pod("p"))["status"]
     await cluster.delete(await cluster.pod("enemy"))
@@ -80,9 +80,11 @@ async def test_the_highest_priorities_are_woken_and_no_more_than_fit(cluster):
     await cluster.restart_extender()
     cluster.policy_file.write_text("version: 1")
     await cluster.reaches("wakeups_total", 2)
-    await asyncio.sleep(QUIET_SECONDS)
+    await cluster.cpu_nodes("later", cpus=4)
+    await cluster.reaches("wakeups_total", 3)
     nominated = {pod["metadata"]["name"]: pod["status"].get("nominatedNodeName") for pod in await cluster.pods()}
-    assert nominated == {"high": "n1", "mid": "n1", "low": None}
+    assert nominated == {"high": "n1", "mid": "n1", "low": "later"}
+    await cluster.delete(await cluster.get(kinds.NODE, "later"))
     scheduler.start()
     for name in ("high", "mid"):
         await cluster.bound(name)
@@ -119,9 +121,9 @@ async def test_1000_pods_that_fit_nowhere_cause_no_writes_and_are_forgotten(own_
         return all("counting claims" in failure(pod) for pod in await cluster.pods())
 
     await until(recorded, "the scheduler to record every rejection", 300)
-    await asyncio.sleep(2 * QUIET_SECONDS)
+    await cluster.tried_again("p999")
     assert proxy.writes() == []
-    assert await cluster.metric("longest_blocked_seconds") > 2 * QUIET_SECONDS
+    assert await cluster.metric("longest_blocked_seconds") > 1
     scheduler.kill()
     await cluster.api.call("DELETE", calls.path(kinds.POD, "default"), seconds=300)
     await cluster.reaches("blocked_pods", 0)

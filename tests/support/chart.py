@@ -1,7 +1,9 @@
 """Renders the Helm chart. Run as a module, it writes the files that are generated."""
 
 import json
+import re
 import subprocess
+from importlib.metadata import version
 from pathlib import Path
 
 import yaml
@@ -55,3 +57,7 @@ def only(objects, kind):
 if __name__ == "__main__":
     SCHEMA.write_text(values_schema())
     (MANIFESTS / "install.yaml").write_text(HEADER + render_text())
+    static = MANIFESTS / "self-managed" / "dra-extender.yaml"
+    static.write_text(
+        re.sub("image: dra-extender:.*", f"image: dra-extender:{version('dra-extender')}", static.read_text())
+    )

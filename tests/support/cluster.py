@@ -19,8 +19,6 @@ CPU, GPU = "dra.cpu", "gpu.nvidia.com"
 NAMESPACES = ("default", "team")
 EVENT = kinds.POD._replace(name="Event", plural="events")
 LABEL = {"stage": "true"}
-QUIET_SECONDS = 3
-"""How long we watch for something that must not happen."""
 
 
 class ClusterClient(Client):
@@ -154,6 +152,16 @@ class ClusterClient(Client):
 
         return await until(seen, f"{name} to be rejected for {cause}")
 
+    async def tried_again(self, name, namespace="default", times=2):
+        """Has the scheduler try a pod that we reject, and waits for the outcome, which we erase before each attempt.
+
+        An attempt comes after a backoff and passes through the extender, so what the one before set off has happened.
+        """
+        erased = {"status": {"conditions": [{"type": "PodScheduled", "message": "erased"}]}}
+        for _ in range(times):
+            await self.api.patch(calls.path(kinds.POD, namespace, name, "status"), erased, calls.STRATEGIC)
+            await self.rejected(name, "", namespace)
+
     async def pods(self):
         return [pod for namespace in NAMESPACES for pod in await self.all(kinds.POD, namespace)]
 
@@ -164,13 +172,19 @@ class ClusterClient(Client):
         return sorted(pod["metadata"]["name"] for pod in await self.pods() if not pod["spec"].get("nodeName"))
 
     async def evicted(self, *names):
-        """Exactly these come to be terminating."""
+        """Exactly these come to be terminating, and the preemptor's next attempt adds none."""
 
         async def enough():
             return len(await self.terminating()) >= len(names)
 
         await until(enough, f"{names} to be evicted")
-        await asyncio.sleep(QUIET_SECONDS)
+
+        async def preemptors():
+            return [pod for pod in await self.pods() if pod["status"].get("nominatedNodeName") and failure(pod)]
+
+        for pod in await until(preemptors, "the preemptor to be nominated"):
+            if "counting claims" in failure(pod):
+                await self.tried_again(pod["metadata"]["name"], pod["metadata"]["namespace"], times=1)
         assert await self.terminating() == sorted(names)
 
     async def events(self, reason):

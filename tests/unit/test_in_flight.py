@@ -4,6 +4,7 @@ import pytest
 
 from extender.queue import in_flight
 from policy.placement import verdict
+from tests.support.builders import running
 from tests.support.simulation import Simulation
 
 
@@ -47,3 +48,24 @@ async def test_a_refusal_for_lack_of_room_makes_it_wait_among_many_nodes_too(bin
     for decided in (fits.short_of("cpu", True), *[fits] * binds_since):
         sim.context.in_flight.note_verdict(decided)
     assert await second_waits(sim, 50) == waits
+
+
+@pytest.mark.parametrize(
+    ("mirrored", "policy", "passed", "waits"),
+    [(True, {}, 2, False), (False, {}, 1, False), (False, {"scoring": {"pack": ["a.example.com"]}}, 2, True)],
+)
+async def test_a_node_that_a_hidden_claim_in_flight_could_fill_is_left_out(mirrored, policy, passed, waits):
+    sim, waited = Simulation(**policy), []
+    sim.add_node("roomy")
+    sim.add_node("tight")
+    sim.put(running("holder", 2, "tight"))
+
+    async def give_up(uids, until):
+        waited.append(sim.context.in_flight.remove(*uids))
+
+    sim.context.in_flight.wait_for_bind = give_up
+    sim.context.in_flight.remove("an earlier pod")
+    for name in ("first", "second"):
+        sim.add_pending(name, 2, **({"resources": {"requests": {"cpu": "2"}}} if mirrored else {}))
+        found = await sim.attempt(name, "roomy", "tight")
+    assert (found, bool(waited)) == (["roomy", "tight"][:passed], waits)

@@ -92,7 +92,11 @@ profiles:
 extenders:
   - urlPrefix: http://127.0.0.1:8888
     filterVerb: filter
+    {{- if ne (toString .Values.extender.prioritize) "false" }}
     prioritizeVerb: prioritize
+    {{- else if ((.Values.policy).scoring).pack }}
+    {{- fail "policy.scoring.pack needs extender.prioritize" }}
+    {{- end }}
     bindVerb: bind
     preemptVerb: preempt
     weight: {{ .Values.extender.weight }}

@@ -1,0 +1,94 @@
+"""An urgent pod that needs a whole node of a full cluster, while many that cannot preempt wait."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+import orjson
+
+from extender.kube import api as calls
+from extender.sandbox import objects
+from extender.sandbox.client import Client
+from loadtest import generator, relist, waiting
+from loadtest import rig as rigs
+from loadtest.generator import GPU, Generator
+from loadtest.latency import Probes
+from loadtest.rig import Rig
+from loadtest.scheduling import spread
+from loadtest.throughput import ALL_ON
+from policy.admission.routing import DEFAULT_SCHEDULER
+from policy.model.fields import Json
+
+_NODE = generator.LARGE[2]
+_PROFILE = "tried-earlier"
+"""The waiting pods' scheduler. It does not run, as one attempt for each on every node would take hours."""
+_FAILED = {"type": "PodScheduled", "status": "False", "message": "0/1 nodes: cannot allocate all claims"}
+
+
+def measure(nodes: int, waiters: int, repeats: int, rest_seconds: float) -> Json:
+    """Two pods fill each node's GPUs and CPUs. The stock scheduler preempts for the CPUs, and we for the GPUs."""
+    cluster = Generator(nodes, types=(_NODE,))
+    seconds: dict[str, list[float]] = {DEFAULT_SCHEDULER: [], "dra-extender": []}
+    with Rig([*cluster.hardware(), *_holders(cluster), *_waiters(cluster, waiters)]) as rig:
+        extender = rig.start_ours(ALL_ON, "--scheduler-name=dra-extender", f"--scheduler-name={_PROFILE}")
+        waiting.until_idle(extender)
+        before = rigs.processor_seconds(extender.process)
+        time.sleep(rest_seconds)
+        rest = (rigs.processor_seconds(extender.process) - before) / rest_seconds
+        rig.schedule_with(extender)
+        rig.schedule_with(None, DEFAULT_SCHEDULER)
+        asyncio.run(_race(rig, {name: [] for name in seconds}, range(1)))  # It also waits for the schedulers to start.
+        bodies = Probes(cluster).bodies(claims=False)
+        filters = relist.filters_during(
+            extender, bodies, lambda: asyncio.run(_race(rig, seconds, range(1, repeats + 1)))
+        )
+    return {
+        "nodes": nodes,
+        "waiting": waiters,
+        "restingCpuPercent": rest * 100,
+        "secondsToFirstEviction": {name: spread(values) for name, values in seconds.items()},
+        "oursToStock": spread([ours / stock for stock, ours in zip(*seconds.values(), strict=True)]),
+        "filters": filters,
+    }
+
+
+async def _race(rig: Rig, seconds: dict[str, list[float]], turns: range) -> None:
+    async with calls.connect(str(rig.kubeconfig)) as api:
+        client, where = Client(api), "/api/v1/namespaces/fillers/pods"
+        if not turns[0]:
+            await api.post("/api/v1/namespaces", {"metadata": {"name": "fillers"}})
+            await api.post("/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": "urgent"}, "value": 9})
+        for turn, scheduler in ((turn, scheduler) for turn in turns for scheduler in seconds):
+            name, ours = f"urgent-{turn}-{scheduler}", scheduler != DEFAULT_SCHEDULER
+            await client.create(objects.claim(name, objects.request(GPU, _NODE.gpus)))
+            needs: Json = {"claims": [name]} if ours else {"cpu": _NODE.cpus}
+            version = (await api.get(where, {"limit": 1}))["metadata"]["resourceVersion"]
+            async with api.lines(where, {"watch": "true", "resourceVersion": version}, 900) as lines:
+                began, times = time.monotonic(), dict[str, float]()
+                await client.create(objects.pod(name, scheduler=scheduler, priorityClassName="urgent", **needs))
+                async for line in lines:
+                    if "deletionTimestamp" in (metadata := orjson.loads(line)["object"]["metadata"]):
+                        times.setdefault(metadata["name"], time.monotonic() - began)
+                    if len(times) == 2:
+                        break
+            seconds[scheduler].append(min(times.values()))
+            await asyncio.sleep(2)  # The pod stays, so that the next one cannot take its victims' room.
+
+
+def _holders(cluster: Generator) -> Iterator[Json]:
+    for node, turn in ((node, turn) for node in cluster.names for turn in range(2)):
+        claim, pod = cluster.filler(node, turn, 1, claims=True)
+        pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] = str(_NODE.cpus // 2 - 1)
+        pod["spec"]["terminationGracePeriodSeconds"] = 3600
+        claim["spec"]["devices"]["requests"] = [objects.request(GPU, 4)]
+        results = [{"request": "r", "driver": GPU, "pool": node, "device": f"gpu-{4 * turn + n}"} for n in range(4)]
+        claim["status"]["allocation"]["devices"]["results"] = results
+        yield from (claim, pod)
+
+
+def _waiters(cluster: Generator, pods: int) -> Iterator[Json]:
+    for n in range(pods):
+        claim, pod = cluster.pending(n, "waiting", claims=True)
+        claim["spec"]["devices"]["requests"] = [objects.request(GPU, 1 + n % _NODE.gpus)]
+        pod["spec"]["schedulerName"], pod["status"]["conditions"] = _PROFILE, [_FAILED]
+        yield from (claim, pod)
