@@ -17,6 +17,7 @@ from loadtest.rig import Rig
 from loadtest.scheduling import spread
 from loadtest.throughput import ALL_ON
 from policy.admission.routing import DEFAULT_SCHEDULER
+from policy.model import kinds
 from policy.model.fields import Json
 
 _NODE = generator.LARGE[2]
@@ -72,7 +73,11 @@ async def _race(rig: Rig, seconds: dict[str, list[float]], turns: range) -> None
                     if len(times) == 2:
                         break
             seconds[scheduler].append(min(times.values()))
-            await asyncio.sleep(2)  # The pod stays, so that the next one cannot take its victims' room.
+            # The node goes, so that the next pod cannot take these victims' room.
+            await client.delete(await client.pod(name))
+            victim = await client.pod(min(times), "fillers")
+            await client.delete(await client.get(kinds.NODE, victim["spec"]["nodeName"]))
+            await asyncio.sleep(1)
 
 
 def _holders(cluster: Generator) -> Iterator[Json]:

@@ -13,6 +13,7 @@ from extender.sandbox import objects
 from policy.model import kinds
 from tests.support import isolation
 from tests.support import proxy as faults
+from tests.support.cluster import LABEL
 
 
 async def test_the_first_file_of_a_list_wins_and_an_empty_one_is_passed_over(cluster, tmp_path):
@@ -32,7 +33,7 @@ async def test_the_first_file_of_a_list_wins_and_an_empty_one_is_passed_over(clu
 
 
 async def test_a_throttled_call_is_made_again_and_a_list_goes_on_from_its_page(cluster):
-    await cluster.create_all(objects.node(f"n{n}") for n in range(listing.FIRST_PAGE_SIZE + 1))
+    await cluster.create_all(objects.node(f"n{n}", labels=LABEL) for n in range(listing.FIRST_PAGE_SIZE + 1))
     proxy, throttled = await cluster.proxy(), faults.status(429, **{"Retry-After": "1"})
     proxy.on("GET", "/version", throttled)
     kubeconfig = cluster.sandbox.write_kubeconfig(server=proxy.tls_url)

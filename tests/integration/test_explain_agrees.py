@@ -9,7 +9,7 @@ import pytest
 from extender.kube.errors import ApiError
 from extender.sandbox import objects
 from extender.sandbox.client import failure, path_of, until
-from tests.support.cluster import GPU, budget, quota
+from tests.support.cluster import GPU, LABEL, budget, quota
 
 MODEL = f'device.attributes["{GPU}"].model'
 
@@ -20,7 +20,7 @@ async def add_nodes(cluster, chance):
         more = {} if n == 0 else {"fabric": 1}
         attributes = [{"model": chance.choice("aab"), "numa": d // 2, **more} for d in range(chance.choice([2, 4, 6]))]
         devices = [objects.device(f"gpu-{d}", own) for d, own in enumerate(attributes)]
-        node = objects.node(f"n{n}", 8, labels={"zone": "ab"[n > 1]})
+        node = objects.node(f"n{n}", 8, labels=LABEL | {"zone": "ab"[n > 1]})
         await cluster.create_all([node, objects.resource_slice(f"n{n}", GPU, devices)])
     pool = {"name": "n1", "generation": 1, "resourceSliceCount": 2}
     await cluster.create(objects.resource_slice("n1", "other.example.com", [objects.device("x")], pool=pool))

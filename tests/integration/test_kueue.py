@@ -137,15 +137,11 @@ async def test_a_queue_of_16_cpus_counts_claims_of_4_once(cluster, make, cpu, ad
     async def decided():
         workloads = (await cluster.api.get(f"/apis/{KUEUE}/v1beta2/workloads"))["items"]
         conditions = [c for w in workloads for c in w.get("status", {}).get("conditions", [])]
-        found = [
-            c["status"]
-            for c in conditions
-            if c["type"] == "QuotaReserved" and (c["status"] == "True" or "insufficient" in c["message"])
-        ]
-        print([(c["type"], c["status"], c["message"]) for c in conditions], len(workloads), file=open("/tmp/kq", "w"))
-        return len(found) == 6 and found
+        reserved = sum((c["type"], c["status"]) == ("QuotaReserved", "True") for c in conditions)
+        full = any("insufficient unused quota" in c["message"] for c in conditions)
+        return len(workloads) == 6 and reserved >= admitted and (full or reserved == 6) and reserved
 
-    assert (await until(decided, "Kueue to decide on each")).count("True") == admitted
+    assert await until(decided, "Kueue to admit all, or to run out of quota") == admitted
     await cluster.running(admitted)
 
 

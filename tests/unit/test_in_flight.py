@@ -66,6 +66,6 @@ async def test_a_node_that_a_hidden_claim_in_flight_could_fill_is_left_out(mirro
     sim.context.in_flight.wait_for_bind = give_up
     sim.context.in_flight.remove("an earlier pod")
     for name in ("first", "second"):
-        sim.add_pending(name, 2, **({"resources": {"requests": {"cpu": "2"}}} if mirrored else {}))
+        sim.add_pending(name, 0, claimed=2, **({"resources": {"requests": {"cpu": "2"}}} if mirrored else {}))
         found = await sim.attempt(name, "roomy", "tight")
     assert (found, bool(waited)) == (["roomy", "tight"][:passed], waits)
