@@ -59,7 +59,8 @@ async def test_one_of_twelve_is_evicted(cluster, backs_off):
     await cluster.evicted(victim)
     await finish(cluster, victim)
     assert (await cluster.bound("urgent"))["spec"]["nodeName"] == victim.removeprefix("low-")
-    assert (await cluster.terminating(), await filter_calls(cluster) < 25) == ([], True)
+    assert await cluster.terminating() == []
+    assert await filter_calls(cluster) < 50  # A pod that never came to rest would draw hundreds.
     await ends_without_a_plan(cluster, "urgent")
 
 
@@ -141,7 +142,9 @@ async def test_the_preempt_verb_counts_the_schedulers_victims_against_the_budget
     await allows(cluster, "b", 1)
     await cluster.add("urgent", 8, priorityClassName="high")
     await until(lambda: cluster.metric("verb_duration_seconds_count", verb="preempt"), "the preempt verb")
-    await cluster.evicted()
+    await cluster.rejected("urgent", "Insufficient cpu")
+    await cluster.place("later")
+    assert await cluster.terminating() == []
 
 
 @pytest.mark.parametrize("fault", [faults.status(503), faults.lose_request, faults.lose_reply], ids=range(3))

@@ -254,7 +254,9 @@ async def test_a_tenant_cannot_forge_a_quarantine(cluster):
     await republish(cluster, objects.device("gpu-0", {"broken": False}))
     await cluster.reaches("devices", 1, health="Healthy")
     await cluster.reaches("quarantines", 0)
-    assert await gets(cluster, "after") == ["gpu-0"]
+    for later, count in ((("quarantine", "--reason=later"), 1), (("release",), 0)):
+        assert (await cluster.cli(*later, f"{GPU}/n1/gpu-0"))[::2] == (0, "")
+        await cluster.reaches("devices_in_maintenance", count)
     assert await cluster.metric("devices", health="Unhealthy") == 0
     assert [claim["metadata"]["namespace"] for claim in await cluster.quarantines()] == ["team"]
 

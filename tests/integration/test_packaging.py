@@ -32,7 +32,7 @@ def from_wheel(directory):
 
 def from_git(directory):
     """Of the files as they are now, committed or not."""
-    for name in ("extender", "policy"):
+    for name in ("extender", "policy", "manifests"):
         shutil.copytree(ROOT / name, directory / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, directory)

@@ -102,6 +102,7 @@ async def test_nobody_is_evicted_on_the_word_of_a_cache_that_is_behind(cluster, 
     cluster.start_scheduler_without_gate()
     await cluster.add("high", 4, priorityClassName="high")
     await cluster.rejected("high", "counting claims")
-    await cluster.evicted()
+    await cluster.tried_again("high")
+    assert await cluster.terminating() == []
     release.set()
     await until(cluster.terminating, "the eviction")

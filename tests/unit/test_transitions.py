@@ -171,3 +171,10 @@ def test_after(history, phase, held, action):
         queued = transition(queued, event, now)
     assert (queued.phase, queued.held_node, do.next_action(queued, now)) == (phase, held, action)
     assert not held or do.due_at(queued, now) < math.inf
+
+
+def test_an_offer_that_is_no_longer_complete_opens_every_node_to_the_search():
+    before = QueuedPod(phase=Phase.UNSCHEDULABLE, offer=Offer(("n0",), complete=True), changed=frozenset())
+    sample = [f"n{n}" for n in range(100)]
+    assert transition(before, events.Rejected(sample[:2], ""), 1).changed == {"n1"}
+    assert transition(before, events.Rejected(sample, ""), 1).changed is None
