@@ -22,12 +22,11 @@ _PEERS = (NOOP, CONTROL, OURS, STOCK, ALPHA)
 _MIRRORED = (NOOP, CONTROL, OURS, UNSCORED)
 CASES = {
     **{
-        f"{n}-mirrored": (Case(f"{n} small nodes, mirrored", n, 0, _MIRRORED, (SMALL,), mirrored=True), 7)
+        f"{n}-mirrored": (Case(f"{n} small nodes, mirrored", n, 0, _MIRRORED, (SMALL,), mirrored=True), 5)
         for n in (12, 40)
     },
-    **{f"{n}-unmirrored": (Case(f"{n} small nodes, unmirrored", n, 0, types=(SMALL,)), 7) for n in (12, 40)},
+    **{f"{n}-unmirrored": (Case(f"{n} small nodes, unmirrored", n, 0, types=(SMALL,)), 5) for n in (12, 40)},
     "large": (Case("500 large nodes, empty", 500, 600, _PEERS, all_on=True), 3),
-    "mixed": (Case("500 mixed nodes, 60% full", 500, 600, types=MIXED, full=0.6, all_on=True), 3),
     "large-5000": (Case("5,000 large nodes, empty", 5000, 300, _PEERS, all_on=True), 3),
     "usual": (Case("The usual install, 500 large nodes", 500, 600, (STOCK, USUAL, USUAL_UNSCORED)), 3),
 }

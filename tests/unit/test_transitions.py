@@ -7,7 +7,7 @@ import pytest
 from policy.model.pending import PlanRecord
 from policy.queue import actions as do
 from policy.queue import events as on
-from policy.queue.state import ObservedPod, Phase, QueuedPod
+from policy.queue.state import ObservedPod, Offer, Phase, QueuedPod
 from policy.queue.transitions import transition
 
 PLAN = PlanRecord("n1", ("a", "b"))
@@ -176,5 +176,5 @@ def test_after(history, phase, held, action):
 def test_an_offer_that_is_no_longer_complete_opens_every_node_to_the_search():
     before = QueuedPod(phase=Phase.UNSCHEDULABLE, offer=Offer(("n0",), complete=True), changed=frozenset())
     sample = [f"n{n}" for n in range(100)]
-    assert transition(before, events.Rejected(sample[:2], ""), 1).changed == {"n1"}
-    assert transition(before, events.Rejected(sample, ""), 1).changed is None
+    assert transition(before, on.Rejected(sample[:2], ""), 1).changed == {"n1"}
+    assert transition(before, on.Rejected(sample, ""), 1).changed is None
