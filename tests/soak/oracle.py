@@ -32,6 +32,8 @@ class Eviction:
     victim: str
     node: str
     at: float
+    plan: str
+    """The first that named the victim. An outage can hold up the rest of a plan for any time."""
 
 
 def name_of(obj):
@@ -90,7 +92,7 @@ class Oracle:
         self.last_write = time.monotonic()
         self._known = {}
         """Every pod that there has been, by UID."""
-        self._evicted_at, self._preemptors = {}, {}
+        self._evicted_at, self._preemptors, self._first_plans = {}, {}, {}
         self._arrivals, self._upheavals = defaultdict(list), defaultdict(list)
         self._quota_pressure, self._quarantined = [], {}
         self._bound_at, self._paused_at = {}, {}
@@ -157,9 +159,9 @@ class Oracle:
         if "Unhealthy" in json.dumps(pod["status"].get("containerStatuses")):
             self._on_broken_device.add(uid)
         if plan := condition(pod, PLAN):
-            self._preemptors |= (
-                dict.fromkeys(plan["message"].partition("victims=")[2].split(","), uid) | self._preemptors
-            )
+            for victim in plan["message"].partition("victims=")[2].split(","):
+                self._preemptors.setdefault(victim, uid)
+                self._first_plans.setdefault(victim, plan["message"])
         # The scheduler may also delete a pod that it has only assumed, and whose bind then fails. That one never ran.
         if "deletionTimestamp" in pod["metadata"] and condition(pod, "DisruptionTarget") and node_of(pod):
             self._evicted_at.setdefault(uid, now)
@@ -233,14 +235,16 @@ class Oracle:
                 pod = self._known[victim]
                 if self._is_paused(preemptor, at):
                     self.faults.append(f"{name_of(pod)} was evicted for {name_of(preemptor)}, which had been paused")
-                by_preemptor[preemptor["metadata"]["uid"]].append(Eviction(name_of(pod), node_of(pod), at))
+                eviction = Eviction(name_of(pod), node_of(pod), at, self._first_plans.get(victim, victim))
+                by_preemptor[preemptor["metadata"]["uid"]].append(eviction)
                 self.counts["evictions for GPUs"] += bool(claimed_by(preemptor, "gpu") and claimed_by(pod, "gpu"))
                 if priority_of(pod) >= priority_of(preemptor):
                     self.faults.append(f"{name_of(pod)} was evicted for {name_of(preemptor)}, which is no higher")
         for uid, evictions in by_preemptor.items():
             preemptor = self._known[uid]
             for first, second in pairwise(evictions):
-                again = first.node != second.node or second.at - first.at > NOTICE_SECONDS + LONGEST_GRACE
+                late = second.at - first.at > NOTICE_SECONDS + LONGEST_GRACE
+                again = first.node != second.node or (late and first.plan != second.plan)
                 if again and not self._lost_its_room(preemptor, first, second.at):
                     self.faults.append(f"vain eviction: {first} and then {second} for {name_of(preemptor)}")
 
