@@ -32,7 +32,7 @@ def _rates(axes: Axes, cases: list[Json]) -> None:
         axes.bar_label(axes.bar(places, medians, color=_COLOURS[name], label=name), fmt="%.1f")
     axes.set_xticks([index * 5 + 1.5 for index in range(len(cases))], [case["name"] for case in cases])
     axes.set_title("Pods per second (median)")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.08), ncols=4)
 
 
 def _ratios(axes: Axes, cases: list[Json]) -> None:
