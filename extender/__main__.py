@@ -1,3 +1,14 @@
-from extender.cli.main import main
+"""The program: `dra-extender`, or `python -m extender`."""
 
-main()
+from policy.compat import aliases
+
+
+def run() -> None:
+    aliases.uninstall()
+    from extender.cli.main import main
+
+    main()
+
+
+if __name__ == "__main__":
+    run()

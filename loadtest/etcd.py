@@ -11,6 +11,7 @@ from extender.sandbox import client
 from policy.model.fields import Json
 
 _PER_TRANSACTION = 20
+"""While no API server runs. Later each write needs a version of its own, or a watch that resumes would skip some."""
 
 
 class Etcd:
@@ -19,16 +20,17 @@ class Etcd:
     def __init__(self, url: str) -> None:
         self._connection = http.client.HTTPConnection(url.removeprefix("http://"))
 
-    def put(self, objects: Iterable[Json]) -> None:
+    def put(self, objects: Iterable[Json], watched: bool = True) -> None:
         """The API server reads JSON from etcd as readily as its own protobuf."""
-        self._commit({"requestPut": {"key": _key(obj), "value": _encode(orjson.dumps(obj))}} for obj in objects)
+        puts = ({"requestPut": {"key": _key(obj), "value": _encode(orjson.dumps(obj))}} for obj in objects)
+        self._commit(puts, 1 if watched else _PER_TRANSACTION)
 
     def delete(self, objects: Iterable[Json]) -> None:
-        self._commit({"requestDeleteRange": {"key": _key(obj)}} for obj in objects)
+        self._commit(({"requestDeleteRange": {"key": _key(obj)}} for obj in objects), 1)
 
-    def _commit(self, operations: Iterable[Json]) -> None:
+    def _commit(self, operations: Iterable[Json], at_once: int) -> None:
         remaining = iter(operations)
-        while batch := list(islice(remaining, _PER_TRANSACTION)):
+        while batch := list(islice(remaining, at_once)):
             self._connection.request("POST", "/v3/kv/txn", orjson.dumps({"success": batch}))
             response = self._connection.getresponse()
             answer = response.read()

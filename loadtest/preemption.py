@@ -1,6 +1,7 @@
 """An urgent pod that needs a whole node of a full cluster, while many that cannot preempt wait."""
 
 import asyncio
+import math
 import time
 from collections.abc import Iterator
 
@@ -17,19 +18,21 @@ from loadtest.rig import Rig
 from loadtest.scheduling import spread
 from loadtest.throughput import ALL_ON
 from policy.admission.routing import DEFAULT_SCHEDULER
-from policy.model import kinds
+from policy.model import kinds, pods
 from policy.model.fields import Json
 
 _NODE = generator.LARGE[2]
 _PROFILE = "tried-earlier"
 """The waiting pods' scheduler. It does not run, as one attempt for each on every node would take hours."""
+_OURS, _ATTEMPT = "dra-extender", "the scheduler's failed attempt"
+"""We learn of the pod from that attempt, so its time is part of ours."""
 _FAILED = {"type": "PodScheduled", "status": "False", "message": "0/1 nodes: cannot allocate all claims"}
 
 
 def measure(nodes: int, waiters: int, repeats: int, rest_seconds: float) -> Json:
     """Two pods fill each node's GPUs and CPUs. The stock scheduler preempts for the CPUs, and we for the GPUs."""
     cluster = Generator(nodes, types=(_NODE,))
-    seconds: dict[str, list[float]] = {DEFAULT_SCHEDULER: [], "dra-extender": []}
+    seconds: dict[str, list[float]] = {DEFAULT_SCHEDULER: [], _OURS: [], _ATTEMPT: []}
     with Rig([*cluster.hardware(), *_holders(cluster), *_waiters(cluster, waiters)]) as rig:
         extender = rig.start_ours(ALL_ON, "--scheduler-name=dra-extender", f"--scheduler-name={_PROFILE}")
         waiting.until_idle(extender)
@@ -48,31 +51,36 @@ def measure(nodes: int, waiters: int, repeats: int, rest_seconds: float) -> Json
         "waiting": waiters,
         "restingCpuPercent": rest * 100,
         "secondsToFirstEviction": {name: spread(values) for name, values in seconds.items()},
-        "oursToStock": spread([ours / stock for stock, ours in zip(*seconds.values(), strict=True)]),
+        "oursToStock": spread([ours / stock for stock, ours, _ in zip(*seconds.values(), strict=True)]),
+        "attemptToStock": spread([attempt / stock for stock, _, attempt in zip(*seconds.values(), strict=True)]),
         "filters": filters,
     }
 
 
 async def _race(rig: Rig, seconds: dict[str, list[float]], turns: range) -> None:
     async with calls.connect(str(rig.kubeconfig)) as api:
-        client, where = Client(api), "/api/v1/namespaces/fillers/pods"
+        client, where = Client(api), "/api/v1/pods"
         if not turns[0]:
             await api.post("/api/v1/namespaces", {"metadata": {"name": "fillers"}})
             await api.post("/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": "urgent"}, "value": 9})
-        for turn, scheduler in ((turn, scheduler) for turn in turns for scheduler in seconds):
+        for turn, scheduler in ((turn, scheduler) for turn in turns for scheduler in (DEFAULT_SCHEDULER, _OURS)):
             name, ours = f"urgent-{turn}-{scheduler}", scheduler != DEFAULT_SCHEDULER
             await client.create(objects.claim(name, objects.request(GPU, _NODE.gpus)))
             needs: Json = {"claims": [name]} if ours else {"cpu": _NODE.cpus}
             version = (await api.get(where, {"limit": 1}))["metadata"]["resourceVersion"]
             async with api.lines(where, {"watch": "true", "resourceVersion": version}, 900) as lines:
-                began, times = time.monotonic(), dict[str, float]()
+                began, times, failed = time.monotonic(), dict[str, float](), math.inf
                 await client.create(objects.pod(name, scheduler=scheduler, priorityClassName="urgent", **needs))
                 async for line in lines:
-                    if "deletionTimestamp" in (metadata := orjson.loads(line)["object"]["metadata"]):
-                        times.setdefault(metadata["name"], time.monotonic() - began)
+                    pod, taken = pods.parse_pod(orjson.loads(line)["object"]), time.monotonic() - began
+                    if pod.terminating and pod.node:
+                        times.setdefault(pod.name, taken)
+                    if pod.name == name and pod.pending and pod.pending.lacks_devices:
+                        failed = min(failed, taken)
                     if len(times) == 2:
                         break
             seconds[scheduler].append(min(times.values()))
+            seconds[_ATTEMPT] += [failed] * ours
             # The node goes, so that the next pod cannot take these victims' room.
             await client.delete(await client.pod(name))
             victim = await client.pod(min(times), "fillers")
@@ -91,8 +99,8 @@ def _holders(cluster: Generator) -> Iterator[Json]:
         yield from (claim, pod)
 
 
-def _waiters(cluster: Generator, pods: int) -> Iterator[Json]:
-    for n in range(pods):
+def _waiters(cluster: Generator, count: int) -> Iterator[Json]:
+    for n in range(count):
         claim, pod = cluster.pending(n, "waiting", claims=True)
         claim["spec"]["devices"]["requests"] = [objects.request(GPU, 1 + n % _NODE.gpus)]
         pod["spec"]["schedulerName"], pod["status"]["conditions"] = _PROFILE, [_FAILED]

@@ -34,7 +34,7 @@ class Rig(Sandbox):
     def _start_etcd(self) -> None:
         super()._start_etcd()
         self.store = Etcd(self.etcd_url)
-        self.store.put(self._objects)
+        self.store.put(self._objects, watched=False)
 
     def _start_controller_manager(self) -> None:
         pass

@@ -5,6 +5,7 @@ a control plane of its own, and all but one are suspended, in turns that are sho
 """
 
 import asyncio
+import math
 import random
 import signal
 import time
@@ -68,8 +69,8 @@ class Case(NamedTuple):
 def measure(case: Case, repeats: int) -> Json:
     """The in-tree alpha is left out before Kubernetes 1.36.
 
-    A small cluster fills in a second or two, which would measure a new process's warming up. So there the extenders
-    run on from one repeat to the next, and a first one is left out.
+    A small cluster fills in a second or two, which would measure a new process's warming up. So there the scheduler
+    and extender run on from one repeat to the next. The first repeat is left out, and the others are timed whole.
     """
     cluster = Generator(case.nodes, types=case.types)
     names = [name for name in case.contenders if name != ALPHA or rigs.MINOR >= 36]
@@ -78,13 +79,13 @@ def measure(case: Case, repeats: int) -> Json:
     with ExitStack() as stack:
         planes = deque(stack.enter_context(Rig(setting)) for name in names if name != ALPHA)
         gated = stack.enter_context(_with_gate(setting)) if ALPHA in names else None
-        kept: dict[str, Extender] = {}
-        for _ in range(repeats + (not case.pods)):
+        kept: dict[str, tuple[Extender, Process]] = {}
+        for repeat in range(repeats + (not case.pods)):
             burst = cluster.burst(case.pods, case.mirrored)
             unused = iter(planes)
             for name in names:
                 runs[name].append(_Run(name, gated if gated and name == ALPHA else next(unused), burst, case, kept))
-            asyncio.run(_take_turns([own[-1] for own in runs.values()]))
+            asyncio.run(_take_turns(random.Random(repeat).sample([own[-1] for own in runs.values()], len(runs))))
             planes.rotate(bool(case.pods))
     runs = {name: own[-repeats:] for name, own in runs.items()}
     rates = {name: [run.rate() for run in own] for name, own in runs.items()}
@@ -115,8 +116,8 @@ class _Run:
     rig: Rig
     burst: Sequence[Json]
     case: Case
-    kept: dict[str, Extender]
-    """The extenders that run on between repeats."""
+    kept: dict[str, tuple[Extender, Process]]
+    """The extenders and schedulers that run on between repeats."""
     bound: list[float] = field(default_factory=list)
     cpu_ms: dict[str, float] = field(default_factory=dict)
     """For each pod after the warm-up, by program."""
@@ -135,18 +136,22 @@ class _Run:
     @property
     def left_out(self) -> int:
         """The alpha gets through far fewer pods in the time that the others take."""
-        return 2 if self.name == ALPHA else max(int(self.pods * _WARM_UP), 1)
+        return 2 if self.name == ALPHA else math.ceil(self.case.pods * _WARM_UP)
 
     def rate(self) -> float:
-        times = self.bound[self.left_out - 1 :]
+        times = [0, *self.bound][self.left_out :]
         return (len(times) - 1) / (times[-1] - times[0])
 
     async def prepare(self) -> None:
         rig = self.rig
-        rig.store.put(obj for obj in self.burst if obj["kind"] != "Pod" or not self.case.admitted)
+        rig.store.put(obj for obj in self.burst if obj["kind"] != "Pod")
+        await self._collect_garbage()
+        if self.name in self.kept:
+            self._extender, self._own["scheduler"] = self.kept[self.name]
+            self._own["scheduler"].child.send_signal(signal.SIGSTOP)
+        rig.store.put(obj for obj in self.burst if obj["kind"] == "Pod" and not self.case.admitted)
         if start := _EXTENDERS.get(self.name):
-            self._extender = self.kept.get(self.name) or start(rig, ALL_ON if self.case.all_on else {})
-            self.kept |= {} if self.case.pods else {self.name: self._extender}
+            self._extender = self._extender or start(rig, ALL_ON if self.case.all_on else {})
             waiting.until_idle(self._extender)
             self.refused = -self._refusals()
             self._own["extender"] = self._extender.process
@@ -155,14 +160,14 @@ class _Run:
             await webhook.register(rig, admitting, "default")
 
     async def perform(self, started: asyncio.Event) -> None:
-        await self._collect_garbage()
         async with scheduling.bindings(self.rig, self.pods) as landings, asyncio.TaskGroup() as group:
-            if self._extender or not self.case.admitted:
+            if self.name not in self.kept and (self._extender or not self.case.admitted):
                 self._own["scheduler"] = self.rig.schedule_with(self._extender, scores=UNSCORED not in self.name)
             if self.case.admitted:
                 self._own["default scheduler"] = self.rig.schedule_with(None, DEFAULT_SCHEDULER)
                 group.create_task(self._create_pods())
             self._signal(signal.SIGSTOP)
+            self._warm = self._processor_seconds()
             started.set()
             async for _ in landings:
                 self.bound.append(self._elapsed + (time.monotonic() - self._resumed if self._resumed else 0))
@@ -184,8 +189,10 @@ class _Run:
         }
         self._signal(signal.SIGCONT)
         self.refused += self._refusals()
-        for name, process in self._own.items():
-            if name != "extender" or self.name not in self.kept:
+        if self._extender and not self.case.pods:
+            self.kept[self.name] = self._extender, self._own["scheduler"]
+        else:
+            for process in self._own.values():
                 process.kill()
         self.rig.store.delete([*self.burst, webhook.stored_configuration("default")])
 
@@ -223,23 +230,25 @@ class _Run:
 
 
 async def _take_turns(runs: Sequence[_Run]) -> None:
-    """The order changes in each round. The alpha stops when the others have finished, so all see the same drift."""
-    chance = random.Random(0)
+    """The alpha stops when the others have finished, so all see the same drift.
+
+    The order is the same in each round, so that nobody is suspended for long enough to time a Binding out.
+    """
     for run in runs:
         await run.prepare()
     async with asyncio.TaskGroup() as group:
-        tasks = []
+        tasks = {}
         for run in runs:
-            tasks.append(group.create_task(run.perform(started := asyncio.Event())))
+            tasks[run.name] = group.create_task(run.perform(started := asyncio.Event()))
             await started.wait()
         while True:
-            unfinished = [run for run, task in zip(runs, tasks, strict=True) if not task.done()]
+            unfinished = [run for run in runs if not tasks[run.name].done()]
             if all(run.name == ALPHA and len(run.bound) > 5 * run.left_out for run in unfinished):
                 break
-            for run in chance.sample(unfinished, len(unfinished)):
+            for run in unfinished:
                 with run.turn():
-                    await asyncio.sleep(TURN_SECONDS if run.case.pods else TURN_SECONDS / 5)
-        for task in tasks:
+                    await asyncio.wait([tasks[run.name]], timeout=TURN_SECONDS)
+        for task in tasks.values():
             task.cancel()
     for run in runs:
         run.end()

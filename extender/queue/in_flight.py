@@ -14,6 +14,7 @@ from itertools import compress
 
 from cachetools import FIFOCache
 
+from policy.accounting import footprint
 from policy.model import quantity
 from policy.model.caches import BoundedDict
 from policy.model.pods import Pod
@@ -60,7 +61,7 @@ class FilterResult:
     def hidden(self) -> set[str]:
         """The resources of which the pod may take more than the scheduler counts."""
         costs = [option.cost for option in self.options]
-        return {name for cost in costs for name, amount in cost.total.items() if amount > cost.requested.get(name, 0)}
+        return {name for cost in costs for name in footprint.hidden(self.pod.resources, cost.total, cost.requested)}
 
     @cached_property
     def by_node(self) -> dict[str, Verdict]:

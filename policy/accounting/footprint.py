@@ -42,6 +42,16 @@ def requested(
     return _total(resources, status_resources, (), (), minor, False)
 
 
+def hidden(resources: PodResources, total: Amounts, requested: Amounts) -> Amounts:
+    """The part of a pod's total that neither its containers' nor its pod-level requests show."""
+    whole, overhead = resources.pod_requests, resources.overhead
+    return {
+        name: excess
+        for name, amount in total.items()
+        if (excess := amount - max(requested.get(name, 0), whole.get(name, 0) + overhead.get(name, 0))) > 0
+    }
+
+
 @lru_cache(4096)
 def _unmirrored(resources: PodResources, status_resources: StatusResources | None, minor: int) -> Amounts:
     return _with_overhead(resources, _containers(resources, _less_overhead(resources, status_resources), {}, minor))

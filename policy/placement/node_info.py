@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from policy.accounting import footprint
 from policy.accounting.quota import DeviceCounts
 from policy.devices.allocator import NodeDevices
 from policy.model import quantity
@@ -58,11 +59,7 @@ class PodInfo:
     @property
     def hidden(self) -> Amounts:
         """The part of its total that those who read only requests, such as autoscalers, do not see."""
-        if self.total is self.requested:
-            return {}
-        resources = self.pod.resources
-        shown = quantity.largest((self.requested, quantity.total((resources.pod_requests, resources.overhead))))
-        return {name: amount - shown.get(name, 0) for name, amount in self.total.items() if amount > shown.get(name, 0)}
+        return footprint.hidden(self.pod.resources, self.total, self.requested)
 
 
 @dataclass(slots=True, eq=False)
