@@ -9,6 +9,7 @@ from extender.controllers.pending import PendingPodController
 from extender.kube.api import Api
 from extender.kube.discovery import Discovery, Server
 from extender.kube.readiness import Readiness
+from extender.queue.in_flight import FilterResult, InFlightPods
 from extender.queue.pending import PendingPods
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics
@@ -234,3 +235,10 @@ class Waker:
     async def run(self) -> None:
         parts = self.preemptor
         await PendingPodController(self.api, self.desk, self.gate, parts.events, parts.metrics).loop().run()
+
+
+def crowding_method(in_flight: InFlightPods) -> Callable[[FilterResult], list[str]]:
+    def crowding(flight: FilterResult) -> list[str]:
+        return next(iter(in_flight.contested(flight).values()), [])
+
+    return crowding

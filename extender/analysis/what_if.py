@@ -20,11 +20,10 @@ from policy.model.matching import NodeSelector
 from policy.model.pods import EXTENDED, ClaimRef, Pod
 from policy.model.requests import ClaimSpec
 from policy.placement import demand, other_filters
-from policy.placement.estimator import NO_FREE_DEVICES
 from policy.placement.evaluator import never
 from policy.placement.node_info import NodeInfo
 from policy.placement.other_filters import OtherFilters
-from policy.placement.verdict import PodCost, Reason, Verdict
+from policy.placement.verdict import PodCost, Verdict
 
 NOT_MODELLED = ("pod affinity", "topology spread", "volumes", "host ports")
 """The scheduler's filters that `is_eligible` leaves to `OtherFilters`."""
@@ -88,7 +87,7 @@ class WhatIf:
         estimator = self.evaluators.for_pod(*self.with_claims(pod), exact=True).estimator
         return [
             shortage.find(self.cluster, node_info, estimator.supplies(node_info, never))
-            if verdict.reason is Reason.NO_DEVICES and verdict.detail.startswith(NO_FREE_DEVICES)
+            if verdict.found_no_devices
             else None
             for node_info, verdict in zip(node_infos, verdicts, strict=True)
         ]

@@ -127,12 +127,11 @@ class InFlightPods:
         """True if waiting would cost more than the odd refusal. MostAllocated sends pod after pod to one node."""
         return not (self._careful_for or scoring.most_allocated) and len(passing.names) >= MANY_NODES
 
-    def rivals_of(self, result: FilterResult) -> list[str]:
-        """The UIDs of the pods in flight that could take the room this one needs on one of its nodes."""
-        return next(iter(self.contested(result).values()), [])
-
     def contested(self, result: FilterResult) -> dict[str, list[str]]:
-        """The same, for each such node. The scheduler counts requests itself, so only hidden claims surprise it."""
+        """By node, the UIDs of the pods in flight that could take the room which this one needs there.
+
+        The scheduler counts requests itself, so only hidden claims can surprise it.
+        """
         self._prune(result)
         others, found = self._undecided.values(), {}
         hides = set[str]().union(result.hidden, *(other.hidden for other in others))

@@ -149,7 +149,7 @@ MEMBERS: dict[str, dict[str, str]] = {
     "extender.queue.in_flight:InFlightPods": {
         "depart": "add",
         "land": "remove",
-        "crowding": "rivals_of",
+        "crowding": "extender.compat:crowding_method",
         "await_landing": "wait_for_bind",
     },
     "extender.queue.nominated:NominatedPods": {"evicting": "leaving.uids", "set_evicting": "leaving.set"},
@@ -240,7 +240,6 @@ ARGUMENTS: dict[str, dict[str, str]] = {
     "extender.queue.evaluators:Evaluators.planner": {"doomed": "evicting"},
     "extender.queue.evaluators:Evaluators.with_nominated_pods": {"rooms": "node_infos"},
     "extender.queue.in_flight:InFlightPods.add": {"flight": "result"},
-    "extender.queue.in_flight:InFlightPods.rivals_of": {"flight": "result"},
     "extender.queue.refusals:Refusals.record": {"room": "node_info", "quote": "outcomes"},
     "extender.verbs.filter:assess": {"offer": "args"},
     "extender.verbs.filter:count": {"flight": "result"},

@@ -19,7 +19,6 @@ from policy.placement.node_info import NodeInfo
 from policy.placement.pricing import ClaimDevices
 from policy.placement.verdict import Outcomes, Reason, Verdict
 
-NO_FREE_DEVICES = "no free devices satisfy claim"
 _NOTHING_NEW = NodeForecast((), (), ((),))
 
 
@@ -80,21 +79,24 @@ class CostEstimator:
             least.cost.allocated = tuple(device for line in self._allocated for device in line.allocated)
         if not options:
             obstacle = self._price(node_forecast, node_forecast.fallback)
-            lack = verdict.refuse(self._price(node_forecast, None).cost, Reason.NO_DEVICES, self._lack(node_forecast))
-            lack.ends_attempt = bool(node_forecast.error)
-            options.append(obstacle if node_forecast.fallback and obstacle.reason else lack)
+            options.append(obstacle if node_forecast.fallback and obstacle.reason else self._lack(node_forecast))
         outcomes = self._known[node_forecast] = tuple(sorted(options, key=lambda option: option.reason is not None))
         return outcomes
 
-    def _lack(self, node_forecast: NodeForecast) -> str:
-        if node_forecast.error:
-            return node_forecast.error
+    def _lack(self, node_forecast: NodeForecast) -> Verdict:
         claims = [use.claim for use in self._uses(node_forecast)]
+        fault = node_forecast.error or self._missing_class(claims)
+        detail = fault or f"no free devices satisfy claim {' and '.join(claim.key[1] for claim in claims)}"
+        lack = verdict.refuse(self._price(node_forecast, None).cost, Reason.NO_DEVICES, detail)
+        lack.ends_attempt, lack.found_no_devices = bool(node_forecast.error), not fault
+        return lack
+
+    def _missing_class(self, claims: list[Claim]) -> str:
         for claim in claims:
             for options in claim.spec.requests:
                 if options and not any(request.device_class in self._inputs.classes for request in options):
                     return f"claim {claim.key[1]} needs the DeviceClass {options[0].device_class}, which is missing"
-        return f"{NO_FREE_DEVICES} {' and '.join(claim.key[1] for claim in claims)}"
+        return ""
 
     def _uses(self, node_forecast: NodeForecast) -> list[ClaimUse]:
         extended = [Claim(("", "extended-resources"), spec) for spec in node_forecast.specs[len(self._new) :]]

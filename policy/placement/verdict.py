@@ -84,6 +84,8 @@ class Verdict:
     _shortages: dict[tuple[str, bool], "Verdict"] = field(default_factory=dict)
     ends_attempt: bool = False
     """The scheduler gives up on the pod here, and takes no other node either."""
+    found_no_devices: bool = False
+    """The allocator's search ran, and too few of the devices that the claims select are free."""
 
     def short_of(self, resource: str, resolvable: bool) -> "Verdict":
         key = (resource, resolvable)

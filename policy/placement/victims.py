@@ -131,13 +131,13 @@ class Planner:
         for options in self.evaluator.estimator.supplies(node_info, expired):
             lacks_devices |= any(supply.lacking or supply.shareable or supply.taken for supply in options)
             if len(options) == 1 and (lacking := options[0].lacking):
-                held, pod_infos = Counter[str](), {}
-                for holders in map(self.holders_of, options[0].taken):
-                    lacking -= holders is not None and not holders
+                held: dict[str, tuple[PodInfo, int]] = {}
+                for claim, devices in Counter(options[0].taken).items():
+                    if (holders := self.holders_of(claim)) is not None and not holders:
+                        lacking -= devices
                     for holder in holders or ():
-                        held[uid := holder.pod.uid] += 1
-                        pod_infos[uid] = holder
-                if not (bound := self._least_to_free(lacking, [(pod_infos[uid], n) for uid, n in held.items()])):
+                        held[holder.pod.uid] = holder, held.get(holder.pod.uid, (holder, 0))[1] + devices
+                if not (bound := self._least_to_free(lacking, held.values())):
                     return None
                 bounds.append(bound)
         if not ((self.filters and lacks_devices) or self.could_free(node_info)):
@@ -162,7 +162,7 @@ class Planner:
             if h.pod.uid in self.evicting or (h.pod.terminating and h.pod.attributes.priority < priority)
         ]
 
-    def _least_to_free(self, lacking: int, amounts: list[tuple[PodInfo, int]]) -> Harm | None:
+    def _least_to_free(self, lacking: int, amounts: Iterable[tuple[PodInfo, int]]) -> Harm | None:
         """The lowest priority that has to be touched, and then the fewest pods of that priority or lower."""
         lower, own = [], self.pod.attributes.priority
         for pod_info, amount in amounts:

@@ -54,3 +54,28 @@ async def test_binds_are_held_while_filters_come_and_leave_when_they_stop(gather
     assert not bind.done()
     now.monotonic = lambda: 0.002
     await asyncio.wait_for(bind, 60)
+
+
+async def test_a_full_batch_leaves_at_once(gathering):
+    gathering.note_backlog()
+    binds = [asyncio.create_task(gathering.join()) for _ in range(bind_batcher.MAX_BINDS - 1)]
+    assert not any(await have_left(*binds))
+    binds += [asyncio.create_task(gathering.join()) for _ in range(2)]
+    assert await have_left(*binds) == [True] * bind_batcher.MAX_BINDS + [False]
+    binds[-1].cancel()
+
+
+@pytest.mark.parametrize(("gap", "quiet"), [(0.001, 0.012), (0.01, 0.03), (0.2, 0.1)])
+async def test_the_faster_filters_came_the_sooner_the_backlog_is_over(gathering, monkeypatch, gap, quiet):
+    now, timers = SimpleNamespace(monotonic=lambda: -gap), []
+    monkeypatch.setattr(bind_batcher, "time", now)
+    monkeypatch.setattr(asyncio.get_running_loop(), "call_later", lambda delay, check: timers.append((delay, check)))
+    gathering.note_backlog()
+    now.monotonic = lambda: 0
+    gathering.note_backlog()
+    bind = asyncio.create_task(gathering.join())
+    assert await have_left(bind) == [False]
+    ((delay, check),) = timers
+    now.monotonic = lambda: delay
+    check()
+    assert (delay, await have_left(bind)) == (pytest.approx(quiet), [True])

@@ -3,6 +3,7 @@
 import pytest
 
 from extender.queue import in_flight
+from policy.model.pod_resources import MARK
 from policy.placement import verdict
 from tests.support.builders import running
 from tests.support.simulation import Simulation
@@ -52,7 +53,12 @@ async def test_a_refusal_for_lack_of_room_makes_it_wait_among_many_nodes_too(bin
 
 @pytest.mark.parametrize(
     ("mirrored", "policy", "passed", "waits"),
-    [(True, {}, 2, False), (False, {}, 1, False), (False, {"scoring": {"pack": ["a.example.com"]}}, 2, True)],
+    [
+        ("by its user", {}, 2, False),
+        ("by the webhook", {}, 2, False),
+        ("", {}, 1, False),
+        ("", {"scoring": {"pack": ["a.example.com"]}}, 2, True),
+    ],
 )
 async def test_a_node_that_a_hidden_claim_in_flight_could_fill_is_left_out(mirrored, policy, passed, waits):
     sim, waited = Simulation(**policy), []
@@ -67,5 +73,7 @@ async def test_a_node_that_a_hidden_claim_in_flight_could_fill_is_left_out(mirro
     sim.context.in_flight.remove("an earlier pod")
     for name in ("first", "second"):
         sim.add_pending(name, 0, claimed=2, **({"resources": {"requests": {"cpu": "2"}}} if mirrored else {}))
+        if mirrored == "by the webhook":
+            sim.pod(name)["metadata"]["annotations"] = {MARK: "requests.cpu"}
         found = await sim.attempt(name, "roomy", "tight")
     assert (found, bool(waited)) == (["roomy", "tight"][:passed], waits)

@@ -48,7 +48,7 @@ def check_arguments(function, released):
 @cache
 def instances():
     sim = Simulation()
-    return sim.pending, sim.pending.nominated, sim.context, Discovery(sim)
+    return sim.pending, sim.pending.nominated, sim.context, sim.context.in_flight, Discovery(sim)
 
 
 def check(qualified, arguments):
@@ -154,3 +154,14 @@ def test_the_releases_own_unit_tests_pass(release, tmp_path):
     argv += ["-k", "not releases_own_unit_tests"]
     result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]
+
+
+def test_the_program_itself_runs_without_the_former_names():
+    script = """
+import atexit, sys
+from extender.__main__ import run
+atexit.register(lambda: print(hasattr(sys.modules["extender.verbs.wire"], "parse_offer")))
+sys.argv = ["dra-extender", "serve", "--help"]
+run()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("\nFalse\n")
