@@ -13,6 +13,7 @@ from extender.queue.in_flight import FilterResult, InFlightPods
 from extender.queue.pending import PendingPods
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics
+from policy.compat import aliases
 from policy.model import features
 from policy.model.claims import Claim
 from policy.model.pending import PlanRecord
@@ -237,8 +238,10 @@ class Waker:
         await PendingPodController(self.api, self.desk, self.gate, parts.events, parts.metrics).loop().run()
 
 
-def crowding_method(in_flight: InFlightPods) -> Callable[[FilterResult], list[str]]:
-    def crowding(flight: FilterResult) -> list[str]:
-        return next(iter(in_flight.contested(flight).values()), [])
+def rivals_method(in_flight: InFlightPods) -> Callable[[FilterResult], list[str]]:
+    """Its argument has had two names."""
 
-    return crowding
+    def rivals_of(result: FilterResult) -> list[str]:
+        return next(iter(in_flight.contested(result).values()), [])
+
+    return aliases.accepting(rivals_of, {"flight": "result"})

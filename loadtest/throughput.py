@@ -157,7 +157,7 @@ class _Run:
             self._own["extender"] = self._extender.process
         if self.name in (USUAL, USUAL_UNSCORED):
             self._own["webhook"] = (admitting := rig.start_our_webhook("--route-all")).process
-            await webhook.register(rig, admitting, "default")
+            await webhook.register(rig, admitting, "default", route_all=True)
 
     async def perform(self, started: asyncio.Event) -> None:
         async with scheduling.bindings(self.rig, self.pods) as landings, asyncio.TaskGroup() as group:

@@ -55,10 +55,11 @@ def stored_configuration(namespace: str) -> Json:
     return objects.webhook_configuration(namespace, "", b"", namespace)
 
 
-async def register(rig: Rig, webhook: Extender, namespace: str) -> None:
-    """As in the chart, only pods with claims reach it. Returns once the API server calls it."""
+async def register(rig: Rig, webhook: Extender, namespace: str, route_all: bool = False) -> None:
+    """As in the chart, only pods with claims reach it unless it routes all. Returns once the API server calls it."""
     configuration = objects.webhook_configuration(namespace, webhook.url, rig.ca.read_bytes(), namespace)
-    configuration["webhooks"][0]["matchConditions"] = [{"name": "has-claims", "expression": _HAS_CLAIMS}]
+    if not route_all:
+        configuration["webhooks"][0]["matchConditions"] = [{"name": "has-claims", "expression": _HAS_CLAIMS}]
     async with calls.connect(str(rig.kubeconfig)) as api:
         client = Client(api)
         await client.create(configuration)

@@ -65,7 +65,7 @@ def _alias(module: ModuleType) -> None:
         if target.startswith(f"{module.__name__}:"):
             *path, name = target.partition(":")[2].split(".")
             owner = _resolve(module, path[0]) if path else module
-            setattr(owner, name, _accepting(getattr(owner, name), renamed))
+            setattr(owner, name, accepting(getattr(owner, name), renamed))
 
 
 def _resolve(start: object, target: str) -> Any:
@@ -88,7 +88,7 @@ def _alias_members(owner: Any, renamed: Mapping[str, str]) -> None:
     fields = getattr(owner, "_fields", None) or getattr(owner, "__dataclass_fields__", ())
     if arguments := {former: target for former, target in renamed.items() if target in fields}:
         for name in ("__new__", "_replace") if issubclass(owner, tuple) else ("__init__",):
-            setattr(owner, name, _accepting(getattr(owner, name), arguments))
+            setattr(owner, name, accepting(getattr(owner, name), arguments))
 
 
 def _member(target: str) -> property:
@@ -97,7 +97,7 @@ def _member(target: str) -> property:
     return property(attrgetter(target), lambda instance, value: setattr(instance, target, value))
 
 
-def _accepting(function: Callable[..., Any], renamed: Mapping[str, str]) -> Callable[..., Any]:
+def accepting(function: Callable[..., Any], renamed: Mapping[str, str]) -> Callable[..., Any]:
     """A former keyword wins over its successor, as `dataclasses.replace` passes both."""
 
     @functools.wraps(function)

@@ -149,7 +149,8 @@ MEMBERS: dict[str, dict[str, str]] = {
     "extender.queue.in_flight:InFlightPods": {
         "depart": "add",
         "land": "remove",
-        "crowding": "extender.compat:crowding_method",
+        "crowding": "extender.compat:rivals_method",
+        "rivals_of": "extender.compat:rivals_method",
         "await_landing": "wait_for_bind",
     },
     "extender.queue.nominated:NominatedPods": {"evicting": "leaving.uids", "set_evicting": "leaving.set"},

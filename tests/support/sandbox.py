@@ -4,12 +4,15 @@ import asyncio
 import json
 import os
 import ssl
+import time
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from extender.kube import api as calls
+from extender.kube.pods import BINDING_SECONDS
 from extender.sandbox import binaries, objects
 from extender.sandbox.client import path_of, until
 from extender.sandbox.plane import Sandbox
@@ -118,7 +121,10 @@ class SandboxCluster(ClusterClient):
             flags = (*flags, "--policy", self.policy_file)
         user = user or {"token": await self.token()}
         kubeconfig = self.sandbox.write_kubeconfig(user, proxy.url if proxy else "", HOME)
-        self.extender = self.sandbox.start_extender(*flags, kubeconfig=kubeconfig)
+        # A test's first extender has no predecessor whose Bindings it would have to wait for. A restart does wait.
+        early = {} if self.extenders else {"extender.cli.main.STARTED": time.monotonic() - BINDING_SECONDS}
+        with mock.patch.dict(forking.CONSTANTS, early):
+            self.extender = self.sandbox.start_extender(*flags, kubeconfig=kubeconfig)
         self.extenders.append(self.extender)
         self.processes.append(self.extender.process)
         if ready:

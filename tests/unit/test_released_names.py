@@ -159,7 +159,7 @@ def test_the_releases_own_unit_tests_pass(release, tmp_path):
 def test_the_program_itself_runs_without_the_former_names():
     script = """
 import atexit, sys
-from extender.__main__ import run
+from extender.cli.program import run
 atexit.register(lambda: print(hasattr(sys.modules["extender.verbs.wire"], "parse_offer")))
 sys.argv = ["dra-extender", "serve", "--help"]
 run()
