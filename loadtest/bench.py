@@ -20,13 +20,15 @@ Parts = dict[str, Callable[[], object]]
 
 _PEERS = (NOOP, CONTROL, OURS, STOCK, ALPHA)
 _MIRRORED = (NOOP, CONTROL, OURS, UNSCORED)
+_SMALL = {12: 21, 40: 9}
+"""Repeats, by the number of nodes. The shorter a race is, the more it needs."""
 CASES = {
     **{
-        f"{n}-mirrored": (Case(f"{n} small nodes, mirrored", n, 0, _MIRRORED, (SMALL,), mirrored=True), 5)
-        for n in (12, 40)
+        f"{n}-mirrored": (Case(f"{n} small nodes, mirrored", n, 0, _MIRRORED, (SMALL,), mirrored=True), _SMALL[n])
+        for n in _SMALL
     },
-    **{f"{n}-unmirrored": (Case(f"{n} small nodes, unmirrored", n, 0, types=(SMALL,)), 5) for n in (12, 40)},
-    "large": (Case("500 large nodes, empty", 500, 600, _PEERS, all_on=True), 3),
+    **{f"{n}-unmirrored": (Case(f"{n} small nodes, unmirrored", n, 0, types=(SMALL,)), _SMALL[n]) for n in _SMALL},
+    "large": (Case("500 large nodes, empty", 500, 600, _PEERS, all_on=True), 5),
     "large-5000": (Case("5,000 large nodes, empty", 5000, 300, _PEERS, all_on=True), 3),
     "usual": (Case("The usual install, 500 large nodes", 500, 600, (STOCK, USUAL, USUAL_UNSCORED)), 3),
 }
