@@ -20,7 +20,7 @@ Parts = dict[str, Callable[[], object]]
 
 _PEERS = (NOOP, CONTROL, OURS, STOCK, ALPHA)
 _MIRRORED = (NOOP, CONTROL, OURS, UNSCORED)
-_SMALL = {12: 21, 40: 9}
+_SMALL = {12: 31, 40: 11}
 """Repeats, by the number of nodes. The shorter a race is, the more it needs."""
 CASES = {
     **{

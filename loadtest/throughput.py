@@ -232,7 +232,8 @@ class _Run:
 async def _take_turns(runs: Sequence[_Run]) -> None:
     """The alpha stops when the others have finished, so all see the same drift.
 
-    The order is the same in each round, so that nobody is suspended for long enough to time a Binding out.
+    The order is the same in each round, so that nobody is suspended for long enough to time a Binding out. A small
+    cluster is filled in one turn: resuming takes time, which only a contender that needs one more turn would pay.
     """
     for run in runs:
         await run.prepare()
@@ -247,7 +248,7 @@ async def _take_turns(runs: Sequence[_Run]) -> None:
                 break
             for run in unfinished:
                 with run.turn():
-                    await asyncio.wait([tasks[run.name]], timeout=TURN_SECONDS)
+                    await asyncio.wait([tasks[run.name]], timeout=TURN_SECONDS if run.case.pods else None)
         for task in tasks.values():
             task.cancel()
     for run in runs:

@@ -92,7 +92,7 @@ class Binder:
     async def _bind(self, binding: Binding) -> str:
         """Returns the refusal, if there is one."""
         context, node, term = self._context, binding.node, self._context.readiness.term
-        await context.batcher.join()
+        await context.batcher.join(len(self._cluster.unbound) - len(context.pending.busy))
         pod = await bind_check.read_pod(context, binding)
         context.pending.foreign.note_own(pod)
         if self._is_placed(pod, node):

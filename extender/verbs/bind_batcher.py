@@ -15,8 +15,10 @@ GATHER_SECONDS = 0.4
 """The longest that a bind is held back."""
 MAX_BINDS = 16
 """Scores do not count the pods that are held back, so a large batch would crowd a small cluster's emptiest node."""
-_LEAST_QUIET_SECONDS, _QUIET_SECONDS = 0.012, 0.1
-"""The backlog is over when no filter has come for three times the last gap, within these bounds."""
+MIN_TO_COME = 8
+"""With fewer pods yet to reach bind, nothing is held back. So a small burst never is, nor the end of a large one."""
+_QUIET_SECONDS = 0.1
+"""With no filter for this long, the backlog is over."""
 _BACKLOG_SECONDS = 0.25
 
 
@@ -24,44 +26,47 @@ class BindBatcher:
     """Holds binds back for a moment during a backlog, and then lets them go together."""
 
     def __init__(self) -> None:
-        self._last_filter, self._quiet = -math.inf, _QUIET_SECONDS
+        self._last_filter = -math.inf
         self._released: asyncio.Event | None = None
         self._flushes = self._binds = 0
 
     def note_backlog(self) -> None:
         """A filter has come while a bind was still unanswered."""
-        now = time.monotonic()
-        self._quiet = min(max(3 * (now - self._last_filter), _LEAST_QUIET_SECONDS), _QUIET_SECONDS)
-        self._last_filter = now
+        self._last_filter = time.monotonic()
 
-    async def join(self) -> None:
-        if self._flushes or time.monotonic() > self._last_filter + _BACKLOG_SECONDS:
+    async def join(self, to_come: float = math.inf) -> None:
+        """`to_come` counts the pods that have yet to reach bind."""
+        if self._flushes or to_come < MIN_TO_COME or time.monotonic() > self._last_filter + _BACKLOG_SECONDS:
+            self._release()
             return
         if not self._released or self._released.is_set():
             self._released, self._binds = asyncio.Event(), 0
             self._release_later(self._released, time.monotonic() + GATHER_SECONDS)
         self._binds += 1
         if self._binds == MAX_BINDS:
-            self._released.set()
+            self._release()
         await self._released.wait()
 
     @contextmanager
     def flushing(self) -> Iterator[None]:
         """For as long as a filter waits for binds, none is held back."""
         self._flushes += 1
-        if self._released:
-            self._released.set()
+        self._release()
         try:
             yield
         finally:
             self._flushes -= 1
 
+    def _release(self) -> None:
+        if self._released:
+            self._released.set()
+
     def _release_later(self, released: asyncio.Event, latest: float) -> None:
         def check() -> None:
             now = time.monotonic()
-            if now >= min(latest, self._last_filter + self._quiet):
+            if now >= min(latest, self._last_filter + _QUIET_SECONDS):
                 released.set()
             elif not released.is_set():
                 self._release_later(released, latest)
 
-        asyncio.get_running_loop().call_later(min(self._quiet, latest - time.monotonic()), check)
+        asyncio.get_running_loop().call_later(min(_QUIET_SECONDS, latest - time.monotonic()), check)

@@ -82,6 +82,8 @@ def test_an_error_on_one_node_stops_the_pod_everywhere_unless_the_node_is_ruled_
     cluster = [*gpus(2), *faulty, *subject_claiming(everything(), cpu=1, **asked)]
     report = offline.json("explain", "subject", "--node=n1", objects=cluster)
     assert (said in report["nodes"][0]["message"], report["placeable"], report["room"]) == (True, False, 0)
+    (failing,) = offline.json("explain", "subject", "--node=bad", objects=cluster)["nodes"]
+    assert (said in failing["message"], failing["shortage"]) == (True, None)
     assert offline.json("explain", "subject", objects=[*cluster, running("full", 16, "bad")])["placeable"]
 
 

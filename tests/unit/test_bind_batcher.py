@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from extender.verbs import bind_batcher
+from tests.support.simulation import Simulation
 
 
 @pytest.fixture
@@ -65,17 +66,16 @@ async def test_a_full_batch_leaves_at_once(gathering):
     binds[-1].cancel()
 
 
-@pytest.mark.parametrize(("gap", "quiet"), [(0.001, 0.012), (0.01, 0.03), (0.2, 0.1)])
-async def test_the_faster_filters_came_the_sooner_the_backlog_is_over(gathering, monkeypatch, gap, quiet):
-    now, timers = SimpleNamespace(monotonic=lambda: -gap), []
-    monkeypatch.setattr(bind_batcher, "time", now)
-    monkeypatch.setattr(asyncio.get_running_loop(), "call_later", lambda delay, check: timers.append((delay, check)))
+@pytest.mark.parametrize(("to_come", "gathers"), [(8, True), (7, False)])
+async def test_binds_are_gathered_only_while_enough_pods_are_to_come(gathering, to_come, gathers):
+    sim = Simulation()
+    sim.context.batcher = gathering
+    sim.add_node("n1")
+    for n in range(to_come + 1):
+        sim.add_pending(f"p{n}", 1)
     gathering.note_backlog()
-    now.monotonic = lambda: 0
-    gathering.note_backlog()
-    bind = asyncio.create_task(gathering.join())
-    assert await have_left(bind) == [False]
-    ((delay, check),) = timers
-    now.monotonic = lambda: delay
-    check()
-    assert (delay, await have_left(bind)) == (pytest.approx(quiet), [True])
+    earlier, last = asyncio.create_task(gathering.join()), asyncio.create_task(sim.bind("p0", "n1"))
+    await have_left()
+    assert await have_left(earlier) == [not gathers]
+    with gathering.flushing():
+        assert await last == ""

@@ -79,6 +79,17 @@ async def test_a_claim_that_outlives_its_pod_for_a_moment_costs_no_further_victi
     assert (sim.terminating(), sim.held_nodes("high")) == ([], [victim[:2]])
 
 
+async def test_every_device_of_a_claim_that_is_being_freed_counts_as_free():
+    sim = cluster()
+    sim.put(*with_devices(*(cpu_device(f"d{n}", 1) for n in range(2)), cpu=64, node="n2"))
+    claim = allocated("left", "d0", "d1", node="n2", driver=DRIVER)
+    claim["status"]["reservedFor"] = [{"resource": "pods", "name": "gone", "uid": "gone"}]
+    claim["metadata"]["finalizers"] = ["resource.kubernetes.io/delete-protection"]
+    sim.put(claim)
+    await lacks(sim, "high", 2)
+    assert (sim.terminating(), sim.held_nodes("high")) == ([], ["n2"])
+
+
 @pytest.mark.parametrize("first", ["a", "b"])
 async def test_two_that_fit_one_node_count_on_different_devices_and_both_get_there(first):
     sim = cluster()
