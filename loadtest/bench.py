@@ -29,7 +29,7 @@ CASES = {
     },
     **{f"{n}-unmirrored": (Case(f"{n} small nodes, unmirrored", n, 0, types=(SMALL,)), _SMALL[n]) for n in _SMALL},
     "large": (Case("500 large nodes, empty", 500, 600, _PEERS, all_on=True), 5),
-    "large-5000": (Case("5,000 large nodes, empty", 5000, 300, _PEERS, all_on=True), 3),
+    "large-5000": (Case("5,000 large nodes, empty", 5000, 900, _PEERS, all_on=True), 3),
     "usual": (Case("The usual install, 500 large nodes", 500, 600, (STOCK, USUAL, USUAL_UNSCORED)), 3),
 }
 """Each with its number of repeats."""
