@@ -53,7 +53,7 @@ def measure(rig: Rig, extender: Extender, cluster: Generator, bodies: Iterator[b
 
 def filters_during(extender: Extender, bodies: Iterator[bytes], action: Callable[[], object]) -> Json:
     caller, calls = Caller(extender), []
-    gc.freeze()  # This process holds the generated cluster, and a collection of that would pass for a stall.
+    gc.freeze()  # This process holds the generated cluster, and a collection of that could pass for a stall.
     with latency.repeatedly(lambda: calls.append(caller.call("filter", next(bodies))), _FILTER_PAUSE_SECONDS):
         action()
         time.sleep(5 * _FILTER_PAUSE_SECONDS)

@@ -2,7 +2,8 @@
 
 The scheduler does not wait for a bind, but it does wait for the next filter, which a bind in progress
 holds up. And binds that go together cost us, the API server and etcd less than binds that go alone. On 500
-nodes that gives 0.97 of a no-op extender's pods a second, against 0.86 without it, where the noise is 0.03.
+nodes that gave 0.97 of a no-op extender's pods a second, against 0.86 without it, where the noise is 0.03. On 12 nodes
+it saves 7% of the processor time of all the programs together.
 """
 
 import asyncio
