@@ -19,9 +19,8 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -n 5 --dist loadgroup $(ARGS)
 
-# Without the released unit tests, which `test` runs as one more test.
 test-unit: $(READY)
-	$(BIN)/pytest -q -n 2 tests/unit -k "not releases_own_unit_tests" $(ARGS)
+	$(BIN)/pytest -q -n 2 tests/unit $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,3 +1,3 @@
-from extender.cli.program import run
+from extender.cli.main import main
 
-run()
+main()

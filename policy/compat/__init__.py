@@ -1,1 +1,0 @@
-"""Keeps the names of earlier releases working. `table` lists them, and `aliases` applies it as modules load."""
