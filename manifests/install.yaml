@@ -89,6 +89,9 @@ rules:
     verbs: [list, watch]
   # The scheduler's other filters, for nodes that it has not offered.
   - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [csidrivers, csinodes, storageclasses], verbs: [list, watch]}
+  # Whether an eviction would fail a Job.
+  - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
   # Bind.
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}

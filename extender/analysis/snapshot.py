@@ -10,7 +10,7 @@ from policy.model.kinds import Kind
 
 HOME = "dra-extender"
 LEDGER_KINDS = (kinds.NODE, kinds.CLASS, kinds.SLICE, kinds.CLAIM, kinds.POD)
-FOR_VERDICTS = (kinds.TAINT_RULE, kinds.TEMPLATE, kinds.QUOTA, kinds.BUDGET, *kinds.FOR_OTHER_FILTERS)
+FOR_VERDICTS = (kinds.TAINT_RULE, kinds.TEMPLATE, kinds.QUOTA, kinds.BUDGET, *kinds.OPTIONAL)
 PRESETS = "the presets alone"
 
 

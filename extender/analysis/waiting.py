@@ -62,7 +62,7 @@ def _cause(trial: WhatIf, pod: Pod, now: float, judged: dict[Hashable, Cause | N
     if pending and (node := pending.plan.node if pending.plan else pending.nominated):
         return Cause("nominated, and waiting for its room", f"It is nominated for node {node}.")
     made = [c.key if c.results is not None or c.terminating else c.spec for c in claims]
-    where = pending and (pending.constraints, pending.volumes, pending.failure is None)
+    where = pending and (pod.constraints, pod.volumes, pending.failure is None)
     likeness = (pod.namespace, pod.resources, pod.attributes, where, *made, *(bool(ref.name) for ref in pod.claims))
     if likeness not in judged:
         judged[likeness] = _verdict(trial, named, untried=bool(first and pending and pending.failure is None))

@@ -196,7 +196,7 @@ class WhatIf:
 
 def is_eligible(pod: Pod, node_info: NodeInfo) -> bool:
     """By the pod's selector, required node affinity and tolerations."""
-    return not pod.pending or pod.pending.constraints.admit(node_info.node)
+    return pod.constraints.admit(node_info.node)
 
 
 def exclusion(name: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import structlog
 
+from extender.cache.gangs import Gangs
 from extender.cache.health_tracker import HealthTracker
 from extender.cache.inventory import Inventory
 from extender.cache.ledger import Ledger
@@ -23,12 +24,13 @@ from policy.model import features, kinds, quantity
 from policy.model.claim_statuses import ClaimStatus
 from policy.model.claims import Claim, ClaimKey
 from policy.model.classes import DeviceClass, TaintRule
+from policy.model.jobs import Job
 from policy.model.limits import Budget, Quota
 from policy.model.nodes import Node
 from policy.model.pods import Pod
 from policy.model.requests import Template
 from policy.model.slices import DeviceId, Slice
-from policy.model.topology import Volume
+from policy.model.volumes import StorageClass, Volume, VolumeClaim
 from policy.placement import demand
 from policy.placement.node_info import PodInfo
 from policy.placement.other_filters import Surroundings
@@ -67,7 +69,12 @@ class Cluster:
         self.taint_rules: Store[str, TaintRule] = Store(self._rule_changed)
         self.namespaces: Store[str, dict[str, str]] = Store()
         self.volumes: Store[str, Volume] = Store()
-        self.volume_claims: Store[ClaimKey, str] = Store()
+        self.volume_claims: Store[ClaimKey, VolumeClaim] = Store()
+        self.storage_classes: Store[str, StorageClass] = Store()
+        self.attach_limits: Store[str, dict[str, int]] = Store()
+        self.csi_drivers: Store[str, bool] = Store()
+        self.jobs: Store[ClaimKey, Job] = Store()
+        self.gangs = Gangs(self.pods)
         self.claims.advanced.add(self._claims_advanced)
 
         wakeup = asyncio.Event()
@@ -122,6 +129,11 @@ class Cluster:
             kinds.NAMESPACE.name: self.namespaces,
             kinds.VOLUME.name: self.volumes,
             kinds.VOLUME_CLAIM.name: self.volume_claims,
+            kinds.STORAGE_CLASS.name: self.storage_classes,
+            kinds.CSI_NODE.name: self.attach_limits,
+            kinds.CSI_DRIVER.name: self.csi_drivers,
+            kinds.JOB.name: self.jobs,
+            **self.gangs.stores,
         }
 
     @property

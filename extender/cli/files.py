@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,10 +10,9 @@ import click
 
 from policy.config import settings
 from policy.config.settings import Policy
-from policy.model import documents, fields, kinds, pending, pods, versions, workloads
+from policy.model import documents, fields, kinds, versions, workloads
 from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
-from policy.model.pods import Pod
 
 _KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 
@@ -69,20 +68,9 @@ def parse_objects(manifests: list[tuple[str, Json]], classes: list[Json], namesp
             with blaming(f"{path}: {kind.name} {_name(raw)}"):
                 if namespace:
                     raw = raw | {"metadata": {"namespace": namespace} | fields.section(raw, "metadata")}
-                value = parser_of(kind)(workloads.admit(raw, indexed) if kind is kinds.POD else raw)
+                value = kind.parse(workloads.admit(raw, indexed) if kind is kinds.POD else raw)
                 parsed.append(Parsed(kind, kind.key(fields.section(raw, "metadata")), value))
     return parsed
-
-
-def parser_of(kind: Kind) -> Callable[[Json], Any]:
-    return _parse_pod if kind is kinds.POD else kind.parse
-
-
-def _parse_pod(raw: Json) -> Pod:
-    """A bound pod keeps its constraints too, as a command may ask where else it could go."""
-    pod = pods.parse_pod(raw)
-    pod.pending = pod.pending or pending.parse_pending(fields.section(raw, "spec"), {}, pod.name)
-    return pod
 
 
 def _read(path: str, limit: int) -> bytes:

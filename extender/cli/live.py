@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from extender.analysis.snapshot import LEDGER_KINDS, Reading, Snapshot, Wanted
 from extender.cache.cluster import Cluster
-from extender.cli import files, output
+from extender.cli import output
 from extender.kube import api as calls
 from extender.kube import discovery, installation, listing
 from extender.kube.api import Api
@@ -52,7 +52,7 @@ async def read(source: _Source, wanted: Wanted, policy: Policy, named: str) -> R
                 try:
                     await _list(api, kind, where, cluster)
                 except ApiError as error:
-                    if error.status == 403 and kind in kinds.FOR_OTHER_FILTERS:
+                    if error.status == 403 and kind in kinds.OPTIONAL:
                         continue
                     dispensable = kind in optional or (wanted.only_slices and kind is not kinds.SLICE)
                     if error.status != 403 or not (wanted.partial or dispensable):
@@ -78,7 +78,7 @@ def _installed_policy(installed: Installation, may_be_bad: bool) -> tuple[Policy
 
 
 async def _list(api: Api, kind: Kind, where: str, cluster: Cluster) -> None:
-    parse, counter = files.parser_of(kind), count(1)
+    parse, counter = kind.parse, count(1)
 
     def counted(raw: Json) -> Any:
         if (done := next(counter)) % _PROGRESS_EVERY == 0:

@@ -36,7 +36,7 @@ from extender.verbs.context import Context
 from policy.config.settings import Policy
 from policy.model import kinds
 
-WATCHED = [kind for kind in kinds.BY_NAME.values() if kind not in (kinds.TEMPLATE, *kinds.FOR_OTHER_FILTERS)]
+WATCHED = [kind for kind in kinds.BY_NAME.values() if kind not in (kinds.TEMPLATE, *kinds.OPTIONAL)]
 _FLUSH_SECONDS = 2
 
 log = structlog.get_logger()
@@ -128,9 +128,9 @@ class Service:
         if policy.eviction.enabled:
             needed += permissions.to_watch([kinds.NAMESPACE], server, None)
         await running.require(self.api, needed)
-        wanted = permissions.to_watch(kinds.FOR_OTHER_FILTERS, server, None)
+        wanted = permissions.to_watch(kinds.OPTIONAL, server, None)
         denied = {permission.resource for permission in await running.denied(self.api, wanted)}
-        self._watched += [kind for kind in kinds.FOR_OTHER_FILTERS if kind.plural not in denied]
+        self._watched += [kind for kind in kinds.OPTIONAL if kind.plural not in denied]
         if denied:
             log.warning("we may not watch these, so we wake and preempt without regard to them", kinds=sorted(denied))
         log.info(

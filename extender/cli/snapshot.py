@@ -41,7 +41,8 @@ class Source(NamedTuple):
             from extender.cli import live
 
             found = asyncio.run(live.read(self, wanted, policy, named))
-        unparsed = [*found.objects, *(raw for _, raw in manifests if raw["kind"] not in kinds.BY_NAME)]
+        stored_only = kinds.BY_NAME.keys() - {kinds.JOB.name}
+        unparsed = [*found.objects, *(raw for _, raw in manifests if raw["kind"] not in stored_only)]
         _apply(found.cluster, reading.parse_objects(manifests, unparsed, self.scope))
         return found._replace(objects=unparsed)
 

@@ -255,7 +255,7 @@ class PendingPods:
         if not (status := pod.pending):
             return ObservedPod(pod.version)
         claims = list(map(self.cluster.claims.items.get, pod.claim_keys()))
-        needs = (status.constraints, pod.resources, pod.claims, *(claim and claim.version for claim in claims))
+        needs = (pod.constraints, pod.resources, pod.claims, *(claim and claim.version for claim in claims))
         reserved = any(consumer.uid == pod.uid for claim in claims if claim for consumer in claim.consumers)
         failed = status.failure is not None
         return ObservedPod(pod.version, status.nominated, failed, status.plan, needs, status.failure or "", reserved)

@@ -260,7 +260,7 @@ class NodeSearch:
 
     def _may_use(self, node: str) -> bool:
         node_info = self._cluster.ledger.node_infos.get(node)
-        return bool(node_info and (not self._pod.pending or self._pod.pending.constraints.admit(node_info.node)))
+        return bool(node_info and self._pod.constraints.admit(node_info.node))
 
     def _is_barred(self, node: str) -> bool:
         return node != self._queued.held_node and self._queued.bars(self._cluster.ledger.node_infos[node])

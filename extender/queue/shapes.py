@@ -34,7 +34,7 @@ def shape_of(pod: Pod, claims: Sequence[Claim]) -> Shape | None:
     scopes = (own.priority_class, own.has_deadline, own.crosses_namespaces)
     return Shape(
         pod.namespace,
-        (likeness, pod.pending.constraints, own.scheduler, own.priority, own.preempts, own.daemon, scopes),
+        (likeness, pod.constraints, own.scheduler, own.priority, own.preempts, own.daemon, scopes),
     )
 
 

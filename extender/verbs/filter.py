@@ -50,7 +50,7 @@ def _may_wait_for_bind(passing: FilterResult) -> bool:
     """PreBind waits for devices and volumes, and Permit for the rest of a gang."""
     pod = passing.pod
     has_devices = pod.claims or any(option.cost.allocated for option in passing.options)
-    return bool(has_devices or pod.attributes.group or (pod.pending and pod.pending.volumes))
+    return bool(has_devices or pod.attributes.group or pod.volumes)
 
 
 async def _after_rivals(

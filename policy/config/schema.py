@@ -181,6 +181,21 @@ class Preemption(Section):
     victim_schedulers: list[Name] = []
 
 
+class Queueing(Section):
+    """When room is held for a workload that smaller ones keep overtaking."""
+
+    hold_after: DurationOrNever = math.inf
+
+
+class Consolidation(Section):
+    """Whether running pods are moved so that a waiting workload fits."""
+
+    enabled: bool = False
+    after: Duration = 300
+    min_runtime: Duration = 600
+    max_moves: Annotated[int, Field(ge=1, le=1000)] = 8
+
+
 class Mirroring(Section):
     """Which pods the webhook may give pod-level values."""
 
@@ -221,5 +236,7 @@ class PolicyFile(Section):
     health: Health = Health()
     reserve: Annotated[dict[Resource, Amount], _BY_RESOURCE] = {}
     preemption: Preemption = Preemption()
+    queueing: Queueing = Queueing()
+    consolidation: Consolidation = Consolidation()
     quota: Quota = Quota()
     mirroring: Mirroring = Mirroring()

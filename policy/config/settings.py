@@ -1,10 +1,11 @@
 """Turns a policy file, and the presets, into the settings that the rest of the code uses."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 
@@ -26,6 +27,15 @@ _MESSAGES = {
 }
 
 
+class Consolidation(NamedTuple):
+    """The policy's `consolidation`."""
+
+    enabled: bool = False
+    after: float = 300
+    min_runtime: float = 600
+    max_moves: int = 8
+
+
 @dataclass(frozen=True)
 class Policy:
     """The policy file's settings, with the presets' rules after its own."""
@@ -44,6 +54,8 @@ class Policy:
     packed_drivers: frozenset[str] = frozenset()
     eviction: EvictionRules = field(default=EvictionRules())
     mirrors_guaranteed: bool = False
+    hold_after: float = math.inf
+    consolidation: Consolidation = field(default=Consolidation())
 
 
 def parse_policy(content: bytes = b"version: 1") -> Policy:
@@ -64,6 +76,8 @@ def parse_policy(content: bytes = b"version: 1") -> Policy:
         frozenset(file.scoring.pack),
         EvictionRules(**file.health.eviction.model_dump()),
         file.mirroring.guaranteed,
+        file.queueing.hold_after,
+        Consolidation(**file.consolidation.model_dump()),
     )
 
 

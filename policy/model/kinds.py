@@ -3,10 +3,11 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from policy.model import claims, classes, fields, limits, nodes, pods, requests, slices, topology
+from policy.model import claims, classes, fields, jobs, limits, nodes, pods, requests, slices, topology, volumes
 from policy.model.fields import Json
 
 RESOURCE_GROUP = "resource.k8s.io"
+_STORAGE_GROUP = "storage.k8s.io"
 
 
 class Kind(NamedTuple):
@@ -40,10 +41,15 @@ CLAIM = Kind("ResourceClaim", RESOURCE_GROUP, "resourceclaims", _full_name, clai
 TEMPLATE = Kind("ResourceClaimTemplate", RESOURCE_GROUP, "resourceclaimtemplates", _full_name, requests.parse_template)
 
 NAMESPACE = Kind("Namespace", "", "namespaces", _name, topology.parse_namespace)
-VOLUME = Kind("PersistentVolume", "", "persistentvolumes", _name, topology.parse_volume)
-VOLUME_CLAIM = Kind("PersistentVolumeClaim", "", "persistentvolumeclaims", _full_name, topology.parse_volume_claim)
-FOR_OTHER_FILTERS = (NAMESPACE, VOLUME, VOLUME_CLAIM)
-"""Only the scheduler's other filters need these, so we do without any that we may not read."""
+VOLUME = Kind("PersistentVolume", "", "persistentvolumes", _name, volumes.parse_volume)
+VOLUME_CLAIM = Kind("PersistentVolumeClaim", "", "persistentvolumeclaims", _full_name, volumes.parse_volume_claim)
+STORAGE_CLASS = Kind("StorageClass", _STORAGE_GROUP, "storageclasses", _name, volumes.parse_storage_class)
+CSI_NODE = Kind("CSINode", _STORAGE_GROUP, "csinodes", _name, volumes.parse_attach_limits)
+CSI_DRIVER = Kind("CSIDriver", _STORAGE_GROUP, "csidrivers", _name, volumes.parse_tracks_capacity)
+JOB = Kind("Job", "batch", "jobs", _full_name, jobs.parse_job)
 
-BY_NAME = {k.name: k for k in (*FOR_OTHER_FILTERS, NODE, CLASS, TAINT_RULE, SLICE, TEMPLATE, CLAIM, QUOTA, BUDGET, POD)}
+OPTIONAL = (NAMESPACE, VOLUME, VOLUME_CLAIM, STORAGE_CLASS, CSI_NODE, CSI_DRIVER, JOB)
+"""The ledger is whole without these, so we do without any that we may not read."""
+
+BY_NAME = {k.name: k for k in (*OPTIONAL, NODE, CLASS, TAINT_RULE, SLICE, TEMPLATE, CLAIM, QUOTA, BUDGET, POD)}
 """Any order gives the same ledger; this one charges each pod only once."""

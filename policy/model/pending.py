@@ -1,13 +1,14 @@
-"""What matters about a pod only until it is bound: where it may go, and how scheduling stands."""
+"""Where a pod may go, and how its scheduling stands."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from policy.model import fields, matching, topology
+from policy.model import fields, matching, topology, volumes
 from policy.model.fields import Json
 from policy.model.matching import NodeSelector, Selector, Toleration
 from policy.model.nodes import Node
 from policy.model.topology import PodTerm, Spread
+from policy.model.volumes import VolumeClaim
 
 PLAN_CONDITION = "dra-extender/PreemptionPlanned"
 _CONSTRAINTS = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints")
@@ -20,8 +21,6 @@ class Constraints:
     labels: Selector
     affinity: NodeSelector | None
     tolerations: tuple[Toleration, ...]
-    affinity_selectors: tuple[Selector, ...]
-    """Required pod affinity: evicting a pod that one of these selects could cost us the node."""
     pod_affinity: tuple[PodTerm, ...] = ()
     spread: tuple[Spread, ...] = ()
 
@@ -33,6 +32,14 @@ class Constraints:
         return matching.selects(self.labels, node.labels) and matching.selects_node(
             self.affinity, node.name, node.labels
         )
+
+
+class VolumeRef(NamedTuple):
+    """One PersistentVolumeClaim of a pod."""
+
+    name: str
+    template: VolumeClaim | None = None
+    """Set for an ephemeral volume, whose claim is made anew for each pod."""
 
 
 class PlanRecord(NamedTuple):
@@ -47,15 +54,12 @@ class PlanRecord(NamedTuple):
 
 
 class Pending(NamedTuple):
-    """An unbound pod's constraints, and the parts of its status that scheduling writes."""
+    """The parts of an unbound pod's status that scheduling writes."""
 
-    constraints: Constraints
     nominated: str
     failure: str | None
     """The scheduler's message, once an attempt has failed."""
     plan: PlanRecord | None
-    volumes: tuple[str, ...] = ()
-    """The names of its PersistentVolumeClaims."""
     gates: tuple[str, ...] = ()
 
     @property
@@ -64,7 +68,7 @@ class Pending(NamedTuple):
         return "cannot allocate all claims" in (self.failure or "")
 
 
-def parse_pending(spec: Json, status: Json, name: str = "") -> Pending:
+def parse_pending(spec: Json, status: Json) -> Pending:
     failure = plan = None
     for condition in fields.sections(status, "conditions"):
         state = (condition.get("type"), condition.get("status"))
@@ -73,30 +77,32 @@ def parse_pending(spec: Json, status: Json, name: str = "") -> Pending:
         elif state == (PLAN_CONDITION, "True"):
             node, _, victims = fields.text(condition, "message").removeprefix("node=").partition(" victims=")
             plan = PlanRecord(node, tuple(filter(None, victims.split(","))))
-    constraints = _parse_constraints({k: spec.get(k) for k in _CONSTRAINTS})
     gates = tuple([fields.text(gate, "name") for gate in fields.sections(spec, "schedulingGates")])
-    return Pending(constraints, fields.text(status, "nominatedNodeName"), failure, plan, _volumes(spec, name), gates)
+    return Pending(fields.text(status, "nominatedNodeName"), failure, plan, gates)
 
 
-def _volumes(spec: Json, pod_name: str) -> tuple[str, ...]:
-    names = []
+def parse_constraints(spec: Json) -> Constraints:
+    return _parse_constraints({key: spec.get(key) for key in _CONSTRAINTS})
+
+
+def parse_volumes(spec: Json, pod_name: str) -> tuple[VolumeRef, ...]:
+    refs = []
     for volume in fields.sections(spec, "volumes"):
         if "persistentVolumeClaim" in volume:
-            names.append(fields.text(fields.section(volume, "persistentVolumeClaim"), "claimName"))
-        elif volume.get("ephemeral"):
-            names.append(f"{pod_name}-{fields.text(volume, 'name')}")
-    return tuple(names)
+            refs.append(VolumeRef(fields.text(fields.section(volume, "persistentVolumeClaim"), "claimName")))
+        elif ephemeral := fields.section(volume, "ephemeral"):
+            template = volumes.parse_volume_claim(fields.section(ephemeral, "volumeClaimTemplate"))
+            refs.append(VolumeRef(f"{pod_name}-{fields.text(volume, 'name')}", template))
+    return tuple(refs)
 
 
-@fields.shared(1024)
+@fields.shared(8192)
 def _parse_constraints(raw: Json) -> Constraints:
     affinity = fields.section(raw, "affinity")
-    terms = topology.parse_terms(fields.section(affinity, "podAffinity"))
     return Constraints(
         matching.parse_equalities(raw, "nodeSelector"),
         matching.parse_node_selector(fields.section(fields.section(affinity, "nodeAffinity"), topology.REQUIRED)),
         matching.parse_tolerations(raw),
-        tuple(term.selector or () for term in terms),
-        terms,
+        topology.parse_terms(fields.section(affinity, "podAffinity")),
         topology.parse_spread(raw),
     )

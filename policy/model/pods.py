@@ -1,6 +1,7 @@
 """Pods."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from sys import intern
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from policy.model import claim_statuses, fields, pending, pod_resources, topolog
 from policy.model.claim_statuses import ClaimStatus
 from policy.model.claims import Claim, ClaimKey, Consumer
 from policy.model.fields import Json
-from policy.model.pending import Pending
+from policy.model.pending import Constraints, Pending, VolumeRef
 from policy.model.pod_resources import PodResources, StatusResources
 from policy.model.topology import HostPort, PodTerm
 
@@ -54,6 +55,8 @@ class PodAttributes:
     anti_affinity: tuple[PodTerm, ...] = ()
     controller: str = ""
     """The UID of the object that would make the pod again."""
+    job: str = ""
+    """The name of that object, if it is a Job."""
 
 
 @dataclass(slots=True)
@@ -70,6 +73,11 @@ class Pod:
     created: str
     resources: PodResources
     attributes: PodAttributes
+    constraints: Constraints
+    """A bound pod keeps them, as a plan may have to place it again."""
+    volumes: tuple[VolumeRef, ...] = ()
+    grace_ends: float = 0
+    """For a terminating pod, when its grace period is over, in seconds since 1970."""
     ready: bool = False
     status_resources: StatusResources | None = None
     pending: Pending | None = None
@@ -123,12 +131,17 @@ def parse_pod(raw: Json) -> Pod:
         intern(fields.text(metadata, "creationTimestamp")),
         pod_resources.parse_resources(spec, pod_resources.MARK in annotations),
         _attributes(metadata, spec, annotations),
+        pending.parse_constraints(spec),
     )
+    if "volumes" in spec:
+        pod.volumes = pending.parse_volumes(spec, pod.name)
+    if pod.terminating:
+        pod.grace_ends = seconds(fields.text(metadata, "deletionTimestamp"))
     containers = fields.sections(status, "containerStatuses") + fields.sections(status, "initContainerStatuses")
     if pod.node:
         _read_progress(pod, status, containers)
     else:
-        pod.pending = pending.parse_pending(spec, status, pod.name)
+        pod.pending = pending.parse_pending(spec, status)
     if "resourceClaims" in spec or "extendedResourceClaimStatus" in status:
         pod.claims = _claim_refs(spec, status)
         pod.recorded = claim_statuses.parse_entries(status)
@@ -136,6 +149,14 @@ def parse_pod(raw: Json) -> Pod:
         if claim_statuses.ANNOTATION in annotations:
             pod.annotation = fields.text(annotations, claim_statuses.ANNOTATION)
     return pod
+
+
+def seconds(timestamp: str) -> float:
+    """Since 1970. A missing timestamp counts as that moment."""
+    try:
+        return datetime.fromisoformat(timestamp).timestamp() if timestamp else 0
+    except ValueError:
+        raise fields.unexpected("timestamp", "a time such as 2025-01-31T12:00:00Z", timestamp) from None
 
 
 def _read_progress(pod: Pod, status: Json, containers: list[Json]) -> None:
@@ -187,6 +208,7 @@ def _parse_attributes(raw: Json) -> PodAttributes:
         topology.parse_ports(raw),
         topology.parse_terms(fields.section(raw, "repels")),
         fields.text(owner := fields.section(raw, "controller"), "uid") or fields.text(owner, "name"),
+        fields.text(owner, "name") if owner.get("kind") == "Job" else "",
     )
 
 

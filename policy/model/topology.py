@@ -1,11 +1,11 @@
-"""What ties a pod to other pods and to volumes: host ports, required pod affinity, hard spread and node affinity."""
+"""What ties a pod to other pods: host ports, required pod affinity and hard spread."""
 
 from sys import intern
 from typing import NamedTuple
 
 from policy.model import fields, matching
 from policy.model.fields import Json
-from policy.model.matching import NodeSelector, Requirement, Selector
+from policy.model.matching import Requirement, Selector
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _ANY_ADDRESS = "0.0.0.0"
@@ -44,12 +44,6 @@ class Spread(NamedTuple):
     min_domains: int
     honors_affinity: bool
     honors_taints: bool
-
-
-class Volume(NamedTuple):
-    """A PersistentVolume."""
-
-    reach: NodeSelector | None
 
 
 def container_ports(spec: Json) -> list[Json]:
@@ -132,16 +126,6 @@ def spread_selector(spread: Spread, labels: dict[str, str]) -> Selector | None:
 def parse_namespace(raw: Json) -> dict[str, str]:
     """Its labels."""
     return fields.labels(fields.section(fields.section(raw, "metadata"), "labels"))
-
-
-def parse_volume_claim(raw: Json) -> str:
-    """The name of its volume, which is empty until it has one."""
-    return fields.text(fields.section(raw, "spec"), "volumeName")
-
-
-def parse_volume(raw: Json) -> Volume:
-    affinity = fields.section(fields.section(raw, "spec"), "nodeAffinity")
-    return Volume(matching.parse_node_selector(fields.section(affinity, "required")))
 
 
 def _selector(raw: Json, key: str) -> Selector | None:

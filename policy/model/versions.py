@@ -15,6 +15,7 @@ KNOWN = {
     "PodDisruptionBudget": ("policy/v1", "policy/v1beta1"),
     "PriorityClass": ("scheduling.k8s.io/v1", "scheduling.k8s.io/v1beta1"),
     "RuntimeClass": ("node.k8s.io/v1", "node.k8s.io/v1beta1"),
+    **dict.fromkeys(("StorageClass", "CSINode", "CSIDriver"), ("storage.k8s.io/v1", "storage.k8s.io/v1beta1")),
     "Job": ("batch/v1",),
     "CronJob": ("batch/v1", "batch/v1beta1"),
 }

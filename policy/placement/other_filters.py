@@ -12,7 +12,8 @@ from policy.model import matching, topology
 from policy.model.claims import ClaimKey
 from policy.model.nodes import Node
 from policy.model.pods import Pod, PodAttributes
-from policy.model.topology import PodTerm, Spread, Volume
+from policy.model.topology import PodTerm, Spread
+from policy.model.volumes import Volume, VolumeClaim
 from policy.placement.evaluator import never
 from policy.placement.node_info import NodeInfo, PodInfo
 
@@ -39,7 +40,7 @@ class Surroundings(NamedTuple):
     anti_affinity: AntiAffinityIndex
     namespaces: Mapping[str, Mapping[str, str]]
     """Their labels."""
-    volume_claims: Mapping[ClaimKey, str]
+    volume_claims: Mapping[ClaimKey, VolumeClaim]
     volumes: Mapping[str, Volume]
     knows_all_volume_claims: bool = False
 
@@ -53,7 +54,7 @@ class OtherFilters:
     def __init__(self, pod: Pod, surroundings: Surroundings, held: Iterable[PodInfo] = ()) -> None:
         """`held` are the pods that hold room against this one. They can keep it away, but not attract it."""
         self._pod, self._around = pod, surroundings
-        constraints = pod.pending.constraints if pod.pending else None
+        constraints = pod.constraints
         self._affinity = constraints.pod_affinity if constraints else ()
         self._spread = constraints.spread if constraints else ()
         self._spread_selectors = [topology.spread_selector(s, pod.attributes.labels) for s in self._spread]
@@ -80,7 +81,7 @@ class OtherFilters:
         volumes = [around.volume_claims.get((pod.namespace, name)) for name in self._volume_claims]
         by_label = any(term.namespace_selector for term in (*self._affinity, *pod.attributes.anti_affinity))
         used = {
-            "volumes that are not yet bound": any(name not in around.volumes for name in volumes),
+            "volumes that are not yet bound": any(not c or c.volume not in around.volumes for c in volumes),
             "volumes' access modes, zone labels and limits": volumes,
             "namespaces' labels": by_label and not around.namespaces,
         }
@@ -109,7 +110,7 @@ class OtherFilters:
 
     @property
     def _volume_claims(self) -> tuple[str, ...]:
-        return self._pod.pending.volumes if self._pod.pending else ()
+        return tuple(ref.name for ref in self._pod.volumes)
 
     def _count_all(self, held: list[PodInfo]) -> Iterator[None]:
         """In short steps, between which the cluster may change."""
@@ -186,7 +187,7 @@ class OtherFilters:
 
     def _is_domain(self, spread: Spread, node: Node) -> bool:
         """True if the node takes part in the constraint's counts."""
-        constraints = self._pod.pending.constraints if self._pod.pending else None
+        constraints = self._pod.constraints
         if not (constraints and all(other.topology_key in node.labels for other in self._spread)):
             return False
         tolerated = not (spread.honors_taints and matching.untolerated(node.taints, constraints.tolerations))
@@ -199,9 +200,10 @@ class OtherFilters:
 
     def _reaches(self, claim: str, node: Node) -> bool:
         around = self._around
-        if (name := around.volume_claims.get((self._pod.namespace, claim))) is None:
+        if (found := around.volume_claims.get((self._pod.namespace, claim))) is None:
             # An ephemeral volume's claim is named for its pod, and made after it.
             return not around.knows_all_volume_claims or claim.startswith(f"{self._pod.name}-")
+        name = found.volume
         return name not in around.volumes or matching.selects_node(around.volumes[name].reach, node.name, node.labels)
 
     def _keeps_spread(self, index: int, node: Node, removed: Counter[tuple[_Rule, str]]) -> bool:

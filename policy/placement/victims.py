@@ -250,7 +250,7 @@ class Planner:
     def _evictable(self, pod_info: PodInfo, node_info: NodeInfo) -> bool:
         """A mirror pod cannot be evicted, and another scheduler would put its DaemonSet pod straight back."""
         attributes = pod_info.pod.attributes
-        affinity_selectors = self.pod.pending.constraints.affinity_selectors if self.pod.pending else ()
+        affinity_selectors = [term.selector or () for term in self.pod.constraints.pod_affinity]
         is_named = attributes.scheduler in self.victim_schedulers and not attributes.daemon
         return (
             self.may_evict

@@ -125,10 +125,10 @@ async def test_our_filters_leave_the_nodes_that_the_scheduler_offers(own_cluster
         await until(tried, "every pod to be tried", 120)
         scheduler.kill()
         source = Source(kubeconfig=str(cluster.sandbox.kubeconfig))
-        cache = (await asyncio.to_thread(source.load, kinds.FOR_OTHER_FILTERS)).cluster
+        cache = (await asyncio.to_thread(source.load, kinds.OPTIONAL)).cluster
         evaluators = PendingPods(cache).evaluators
         for waiting in map(cache.pods.items.get, cache.unbound):
-            filters, admit = evaluators.other_filters(waiting), waiting.pending.constraints.admit
+            filters, admit = evaluators.other_filters(waiting), waiting.constraints.admit
             found = {name: filters.excluded_by(n) for name, n in cache.ledger.node_infos.items() if admit(n.node)}
             seen.update(found.values())
             if {name for name, excluded in found.items() if not excluded} != offers.get(waiting.uid, set()):

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from dataclasses import astuple, replace
 
 import pytest
 import yaml
@@ -23,7 +24,7 @@ SAVED_AS = {
 
 def test_every_key_of_the_policy_is_read():
     policy = settings.parse_policy(POLICY.encode())
-    assert policy[1:] == (
+    assert astuple(replace(policy, rules=()))[1:8] == (
         (True, (("cpu", 1), ("memory", 1))),
         5400,
         "Auto",

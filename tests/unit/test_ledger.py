@@ -5,8 +5,9 @@ import random
 
 import pytest
 
+from extender.analysis import nodes
 from extender.cache.cluster import Cluster
-from extender.cli import devices, nodes
+from extender.cli import devices
 from extender.queue.pending import PendingPods
 from extender.sandbox import objects
 from policy.config import settings

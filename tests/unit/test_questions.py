@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -240,7 +241,7 @@ def test_maintenance_outlasts_any_report_and_gives_way_to_a_fault_only_when_its_
         None,
     ]
     assert after(health.UNHEALTHY, 100).source == health.POD
-    assert after(health.UNKNOWN, 10**9, endless := record._replace(expires=None)) == endless
+    assert after(health.UNKNOWN, 10**9, endless := replace(record, expires=None)) == endless
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from itertools import count
 
 import pytest
 
+from extender.analysis import nodes
 from extender.cache import selector_worker
-from extender.cli import nodes
 from extender.kube import api, listing
 from extender.sandbox import objects
 from extender.telemetry import events
