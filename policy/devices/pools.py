@@ -5,14 +5,15 @@ identical slices share it, and with it every selector result. What is particular
 who uses its devices and what is reported about them, is kept sparsely on the `Pool`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from cachetools import FIFOCache
 
-from policy.devices import health, rules, selectors
+from policy.devices import cards, health, rules, selectors
+from policy.devices.cards import Card
 from policy.devices.health import Finding
 from policy.devices.rules import DeviceConfig, Rule
 from policy.devices.selectors import Answer
@@ -161,6 +162,15 @@ class Pool:
     """Devices of which more is known than their DeviceSet says."""
     unaffected: bool = True
     """True if no taint rule or health report affects an allocatable device. Like nodes can then share a forecast."""
+    _cards: dict[str, Card] | None = None
+
+    @property
+    def cards(self) -> Mapping[str, Card]:
+        """By the name of each device that is part of one. They are worked out when first asked for."""
+        if self._cards is None:
+            found = cards.find_cards([slice_info.source for slice_info in self.slice_infos])
+            self._cards = {name: card for card in found for name in card.devices}
+        return self._cards
 
     def listed(self, name: str) -> DeviceInfo | None:
         for slice_info in self.slice_infos:
@@ -189,6 +199,7 @@ class Pool:
             SliceInfo(self, s, _device_set(s.devices, driver_rules), pooled | sets)
             for s, sets in zip(current, own, strict=True)
         )
+        self._cards = None
         names = [device.name for s in current for device in s.devices]
         self.valid = (
             all(s.pool_size in (0, len(current)) for s in current)
