@@ -1,5 +1,6 @@
 """Pods."""
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 from sys import intern
@@ -15,6 +16,10 @@ from policy.model.topology import HostPort, PodTerm
 
 EXTENDED = ""
 """The alias of the claim that the scheduler makes for extended resources: no container can name it."""
+
+
+_JOB = ("batch/v1", "Job")
+"""Other API groups have a kind of this name too, as Volcano does."""
 
 
 class ClaimRef(NamedTuple):
@@ -57,6 +62,8 @@ class PodAttributes:
     """The UID of the object that would make the pod again."""
     job: str = ""
     """The name of that object, if it is a Job."""
+    index_failures: int = 0
+    """How often its index has failed before, in a Job with `backoffLimitPerIndex`."""
 
 
 @dataclass(slots=True)
@@ -186,6 +193,7 @@ def _attributes(metadata: Json, spec: Json, annotations: Json) -> PodAttributes:
             "crosses": "affinity" in spec and _crosses_namespaces(fields.section(spec, "affinity")),
             "schedulingGroup": spec.get("schedulingGroup"),
             "controller": next((owner for owner in owners if owner.get("controller")), None),
+            "indexFailures": annotations.get("batch.kubernetes.io/job-index-failure-count"),
             "ports": topology.container_ports(spec),
             "repels": fields.section(spec, "affinity").get("podAntiAffinity"),
         }
@@ -208,7 +216,8 @@ def _parse_attributes(raw: Json) -> PodAttributes:
         topology.parse_ports(raw),
         topology.parse_terms(fields.section(raw, "repels")),
         fields.text(owner := fields.section(raw, "controller"), "uid") or fields.text(owner, "name"),
-        fields.text(owner, "name") if owner.get("kind") == "Job" else "",
+        fields.text(owner, "name") if (owner.get("apiVersion", "batch/v1"), owner.get("kind")) == _JOB else "",
+        int(failures) if re.fullmatch("[0-9]{1,9}", failures := str(raw["indexFailures"])) else 0,
     )
 
 
