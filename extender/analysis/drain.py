@@ -53,7 +53,7 @@ def _move(trial: WhatIf, pod: Pod, nodes: list[str], filters: OtherFilters) -> t
     """The pod's new node or, if it has none, the number of nodes for each cause."""
     allowed, causes = trial.allowed_nodes(pod, nodes, filters)
     verdicts, policy = trial.verdicts(pod, allowed), trial.cluster.policy
-    points = scoring.scores(allowed, verdicts, policy.scoring, policy.packed_drivers)
+    points = scoring.scores(allowed, verdicts, policy.scoring, trial.cluster.packing.packer())
     fitting = [index for index, verdict in enumerate(verdicts) if not verdict.reason]
     if not fitting:
         return None, dict((Counter(map(what_if.cause_of, verdicts)) + causes).most_common())

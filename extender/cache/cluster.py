@@ -12,6 +12,7 @@ from extender.cache.gangs import Gangs
 from extender.cache.health_tracker import HealthTracker
 from extender.cache.inventory import Inventory
 from extender.cache.ledger import Ledger
+from extender.cache.packing import Packing
 from extender.cache.quotas import Quotas
 from extender.cache.store import Store, Subscribers, link
 from extender.cache.unreadable import ClosedNodes
@@ -90,6 +91,7 @@ class Cluster:
         self.health = HealthTracker(self.inventory, self.claims.items, namespaces)
         self.quotas = Quotas(policy, self.dirty_namespaces.add)
         self.ledger = Ledger(policy, self.inventory, self.quotas, self.dirty_nodes.add)
+        self.packing = Packing(lambda: self.policy, self.ledger, self.pods, self.claims)
         self.resource_quotas: Store[ClaimKey, Quota] = Store(self.quotas.quota_changed)
         self.nodes: Store[str, Node] = Store(self.ledger.node_changed)
         self.slices: Store[str, Slice] = Store(self.inventory.slice_changed)

@@ -133,7 +133,7 @@ class NodeSearch:
         verdicts = evaluator.verdicts(node_infos, expired)
         if all(verdict.reason for verdict in set(verdicts)):
             return []
-        points = scoring.scores(node_infos, verdicts, policy.scoring, policy.packed_drivers)
+        points = scoring.scores(node_infos, verdicts, policy.scoring, self._cluster.packing.packer())
         passed = {n.node.name: p for p, n, v in zip(points, node_infos, verdicts, strict=True) if not v.reason}
         return sorted(passed, key=lambda node: (node != self._queued.held_node, -passed[node], node))
 

@@ -6,6 +6,8 @@ from policy.queue import backoff
 DEFAULT_URL = "http://127.0.0.1:8888"
 DEFAULT_WEIGHT = 3
 """Less lets the scheduler prefer nodes that claims have filled; more overrides preferred affinity."""
+CLIENT_RATE: Json = {"qps": 500, "burst": 1000}
+"""Each new claim costs the scheduler two writes. At its default of 50 a second, a gang of 512 would wait 20 s."""
 
 
 def extender(url: str = DEFAULT_URL, weight: int = DEFAULT_WEIGHT, tls: Json | None = None) -> Json:
@@ -18,7 +20,7 @@ def extender(url: str = DEFAULT_URL, weight: int = DEFAULT_WEIGHT, tls: Json | N
         "weight": weight,
         "nodeCacheCapable": True,
         "ignorable": False,  # Otherwise the default binder binds the pods that we refuse.
-        "httpTimeout": "30s",
+        "httpTimeout": "60s",  # A gang's bind calls stay open until all its members have arrived.
         **({"enableHTTPS": True, "tlsConfig": tls} if tls else {}),
     }
 
@@ -31,7 +33,7 @@ def scheduler(name: str, extenders: list[Json], kubeconfig: str | None = None, l
     return {
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",
-        **({"clientConnection": {"kubeconfig": kubeconfig}} if kubeconfig else {}),
+        "clientConnection": ({"kubeconfig": kubeconfig} if kubeconfig else {}) | CLIENT_RATE,
         "leaderElection": election,
         **({"podMaxBackoffSeconds": backoff.MAX_SECONDS} if extenders else {}),
         "profiles": [{"schedulerName": name}],

@@ -12,7 +12,6 @@ from extender.verbs.context import Context
 from extender.verbs.wire import ExtenderArgs
 from policy.model.claims import Claim
 from policy.model.fields import Json
-from policy.placement import scoring
 from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import UNKNOWN_NODE
 from policy.queue import events
@@ -75,8 +74,7 @@ async def _after_rivals(
 async def prioritize(context: Context, args: ExtenderArgs) -> list[Json]:
     context.require_ready()
     result = _just_filtered(context, args) or assess(context, args, await context.claims_of(args.pod))
-    policy = context.cluster.policy
-    points = scoring.scores(result.node_infos, result.verdicts, policy.scoring, policy.packed_drivers)
+    points = context.cluster.packing.prioritize(args.pod, result.node_infos, result.verdicts)
     unknown = _unknown_names(args, result)
     return wire.prioritize_reply(result.names + unknown, points + [0] * len(unknown))
 

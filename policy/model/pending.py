@@ -7,6 +7,7 @@ from policy.model import fields, matching, topology, volumes
 from policy.model.fields import Json
 from policy.model.matching import NodeSelector, Selector, Toleration
 from policy.model.nodes import Node
+from policy.model.preferences import Preferences, parse_preferences
 from policy.model.topology import PodTerm, Spread
 from policy.model.volumes import VolumeClaim
 
@@ -23,6 +24,7 @@ class Constraints:
     tolerations: tuple[Toleration, ...]
     pod_affinity: tuple[PodTerm, ...] = ()
     spread: tuple[Spread, ...] = ()
+    preferences: Preferences | None = None
 
     def admit(self, node: Node) -> bool:
         return self.select(node) and not matching.untolerated(node.taints, self.tolerations)
@@ -105,4 +107,5 @@ def _parse_constraints(raw: Json) -> Constraints:
         matching.parse_tolerations(raw),
         topology.parse_terms(fields.section(affinity, "podAffinity")),
         topology.parse_spread(raw),
+        parse_preferences(raw),
     )

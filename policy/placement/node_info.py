@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from policy.accounting import footprint
 from policy.accounting.quota import DeviceCounts
@@ -87,8 +87,8 @@ class NodeInfo:
     closed: dict[Hashable, str] = field(default_factory=dict)
     """A message for each object on the node that we cannot read. While there is one, nothing fits."""
     hidden: Amounts = field(default_factory=dict)
-    packed: tuple[int, int, int] = (0, 0, 0)
-    """A generation, and how many devices of the packed drivers the node had then, in all and free."""
+    packed: tuple[Any, ...] = (None, None, None)
+    """Packing's view of the node. It holds while `generation` is the same, and `free` is the same object."""
 
     def add(self, pod_info: PodInfo) -> None:
         """Call `recompute` before `free` or `base_score` is next read."""
