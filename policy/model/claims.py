@@ -83,6 +83,8 @@ class Claim:
     """The PodGroup that owns it."""
     history: History | None = None
     terminating: bool = False
+    unmet: tuple[str, ...] = ()
+    """The binding conditions of its devices that are not yet True. The scheduler binds no pod before they are."""
 
 
 def parse_claim(raw: Json) -> Claim:
@@ -109,8 +111,15 @@ def parse_claim(raw: Json) -> Claim:
         claim.results = tuple([_result(result, claim.spec) for result in results])
         claim.reach = matching.parse_node_selector(fields.section(allocation, "nodeSelector"))
         claim.statuses = tuple(map(_device_status, fields.sections(status, "devices")))
+        claim.unmet = _unmet(results, claim.statuses)
     claim.consumers = tuple([_consumer(item) for item in fields.sections(status, "reservedFor")])
     return claim
+
+
+def _unmet(results: list[Json], statuses: tuple[DeviceStatus, ...]) -> tuple[str, ...]:
+    met = {(status.device, c.type) for status in statuses for c in status.conditions if c.status == "True"}
+    wanted = [(slices.parse_device_id(r), name) for r in results for name in fields.texts(r, "bindingConditions")]
+    return tuple(dict.fromkeys(name for device, name in wanted if (device, name) not in met))
 
 
 def _consumer(raw: Json) -> Consumer:

@@ -2,6 +2,7 @@ import pytest
 
 from extender.sandbox import objects
 from policy.model import claims, classes
+from policy.model.quarantines import Record, parse_device
 from tests.support.builders import DRIVER, allocated, running, sample, with_devices
 from tests.support.cluster import taint_rule
 
@@ -130,6 +131,6 @@ def test_only_admin_access_bypasses_ill_health(offline, result, reason):
 
 def test_the_stored_form_of_a_quarantine_is_read_whole(offline):
     for parse in (claims.parse_claim, classes.parse_taint_rule):
-        device, *rest = parse(PLACEHOLDER).quarantine.record
-        assert (str(device), rest) == (f"{DRIVER}/n1/d0", ["pod", "reported by pod default/old", 1893456000, False])
+        want = Record(parse_device(f"{DRIVER}/n1/d0"), "pod", "reported by pod default/old", 1893456000)
+        assert parse(PLACEHOLDER).quarantine.record == want
     assert states(offline, [*with_devices(objects.device("d0")), PLACEHOLDER]) == {"d0": "Unhealthy"}
