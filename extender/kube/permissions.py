@@ -25,7 +25,6 @@ def to_enforce(server: Server, namespace: str, preempts: bool, taints: bool) -> 
     claims = kinds.CLAIM.plural
     needed = [
         Permission("get", "", "pods"),
-        Permission("patch", "", "pods"),
         Permission("patch", "", "pods/status"),
         Permission("create", "", "pods/binding"),
         Permission("create", "", "events"),

@@ -44,7 +44,9 @@ async def bind(api: Api, namespace: str, name: str, uid: str, node: str, annotat
 
 
 async def annotate(api: Api, pod: Pod, annotation: str) -> None:
-    await api.patch(path(pod), {"metadata": {"uid": pod.uid, "annotations": {claim_statuses.ANNOTATION: annotation}}})
+    """The status subresource takes annotations too, and the right to patch it does not reach the pod's spec."""
+    metadata = {"uid": pod.uid, "annotations": {claim_statuses.ANNOTATION: annotation}}
+    await api.patch(path(pod, "status"), {"metadata": metadata})
 
 
 async def nominate(api: Api, pod: Pod, node: str | None, version: int) -> int:

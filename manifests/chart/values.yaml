@@ -1,6 +1,6 @@
 # secondScheduler: a Deployment of kube-scheduler with the extender beside it.
-# selfManaged: only the permissions, for the static pod in manifests/self-managed.
-# webhookOnly: no scheduler and no extender. It needs webhook.enabled.
+# selfManaged: the webhook, and the permissions for the static pod in manifests/self-managed.
+# webhookOnly: the webhook, with no scheduler and no extender.
 mode: secondScheduler
 
 # Renders the Namespace too. With Helm itself, use --create-namespace instead.
@@ -13,7 +13,7 @@ replicas: 2
 extender:
   # false is the emergency exit: the same scheduler name and Lease, with no extender.
   enabled: true
-  # Pass every node, and report what would have been refused.
+  # Change, refuse and evict no pod, and report what would have been done. It covers the webhook and `admission` too.
   observe: false
   # No image is published: build the Dockerfile, push it, and name it here.
   image:
@@ -34,26 +34,27 @@ scheduler:
     repository: registry.k8s.io/kube-scheduler
     tag: ""  # Default: the cluster's version.
     digest: ""
-  # Must agree with the API server's, as in {DRAConsumableCapacity: true}.
+  # Must agree with the API server's, as in {DRAConsumableCapacity: true}. Where the API server serves Kubernetes' own
+  # gangs, GenericWorkload and GangScheduling are on unless you set them.
   featureGates: {}
   # More of its profile, such as plugins or percentageOfNodesToScore.
   profile: {}
   # Arguments by plugin, as in {PodTopologySpread: {defaultingType: System}}.
   pluginArgs: {}
-  # Its rate of calls to the API server, as in {qps: 200, burst: 400}. The scheduler's default is 50 and 100.
-  clientConnection: {}
+  # Its rate of calls to the API server. Each new claim costs it two writes, and a gang binds only when all are done.
+  clientConnection: {qps: 500, burst: 1000}
   extraArgs: []
   resources:
     requests: {cpu: 250m, memory: 256Mi}
 
 # Mirrors new pods' claims into pod-level requests, and routes them. It uses the extender's image and log level.
 webhook:
-  enabled: false
-  # Change no pod, and warn of what would be changed.
+  enabled: true
+  # The webhook alone observes: it changes no pod, and warns of what it would change.
   observe: false
-  # Which of the default scheduler's pods go to ours: claims, all or none. Only secondScheduler routes any.
-  # Use all: with claims, two schedulers fill the same nodes. With all, pods also tolerate admission.poolTaint.
-  route: claims
+  # Which of the default scheduler's pods go to ours: all, claims or none. Only secondScheduler routes any.
+  # With all, pods also tolerate admission.poolTaint. With the others, two schedulers fill the same nodes.
+  route: all
   # While our scheduler or its extender is down, leave new pods with the default scheduler.
   # It has no effect where admission.validate would deny those pods.
   divertWhenDown: true
@@ -78,7 +79,8 @@ webhook:
     requests: {cpu: 100m, memory: 192Mi}
     limits: {memory: 768Mi}
 
-# The policy file. A change takes effect without a restart.
+# The policy file. A change takes effect without a restart. gpu.yaml has the settings for GPUs.
+# While all pods are routed, preemption.victimSchedulers is [default-scheduler] unless you set it.
 policy:
   version: 1
 

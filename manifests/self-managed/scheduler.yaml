@@ -2,6 +2,8 @@ apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
 clientConnection:
   kubeconfig: /etc/kubernetes/scheduler.conf
+  qps: 500
+  burst: 1000
 leaderElection:
   leaderElect: true
 podMaxBackoffSeconds: 5
@@ -16,4 +18,4 @@ extenders:
   weight: 3
   nodeCacheCapable: true
   ignorable: false
-  httpTimeout: 30s
+  httpTimeout: 60s

@@ -212,7 +212,7 @@ class ClassMapping(Section):
 class Quota(Section):
     """Whether ResourceQuotas are enforced with claims counted."""
 
-    enforce: bool = False
+    enforce: bool = True
     device_class_mappings: list[ClassMapping] = []
 
     @pydantic.model_validator(mode="after")

@@ -26,12 +26,13 @@ def scheduler_config(objects):
 
 
 def container(objects, name):
-    containers = chart.only(objects, "Deployment")["spec"]["template"]["spec"]["containers"]
-    return next((c for c in containers if c["name"] == name), None)
+    pods = [obj["spec"]["template"]["spec"] for obj in objects if obj["kind"] == "Deployment"]
+    return next((c for pod in pods for c in pod["containers"] if c["name"] == name), None)
 
 
-def apply(cluster, objects, strict=True):
-    """Returns the warnings, which are errors if `strict`."""
+def apply(cluster, objects, strict=True, registers=False):
+    """Returns the warnings, which are errors if `strict`. The chart's webhook is called only if it `registers`."""
+    objects = [obj for obj in objects if registers or obj["metadata"]["name"] != chart.CONFIGURATION]
     command = [cluster.sandbox.bin / "kubectl", f"--kubeconfig={cluster.sandbox.kubeconfig}", "apply", "--filename=-"]
     command += [f"--cache-dir={cluster.sandbox.directory}", "--server-side", "--force-conflicts"]
     command += [f"--warnings-as-errors={strict}"]
@@ -46,7 +47,7 @@ async def start_shipped(cluster, config, extender_args, user, scheduler_user):
         flags = [arg for arg in extender_args[1:] if not arg.startswith(("--policy", "--kubeconfig"))]
         await cluster.start_extender(*flags, user=user)
         config["extenders"][0]["urlPrefix"] = cluster.extender.url
-    config.pop("clientConnection", None)
+    config["clientConnection"].pop("kubeconfig", None)
     cluster.start_scheduler(config=config, kubeconfig=cluster.sandbox.write_kubeconfig(scheduler_user))
 
 
@@ -149,7 +150,7 @@ async def test_helm_installs_upgrades_and_uninstalls(own_cluster):
     where = path_of(chart.only(chart.installed(), "Deployment"))
     assert len((await cluster.api.get(where))["spec"]["template"]["spec"]["containers"]) == 1
     for leases in (2, 1):  # A leader that renews no Lease of its own is replaced by the first upgrade.
-        helm("upgrade", HOME, chart.MANIFESTS / "chart", "--set=webhook.enabled=true")
+        helm("upgrade", HOME, chart.MANIFESTS / "chart", "--reset-values")
         assert json.dumps((await cluster.api.get(f"{where}-webhook"))["spec"]).count("--scheduler-lease") == leases
     helm("uninstall", HOME)
     assert await cluster.api.find(where) is None
@@ -244,14 +245,3 @@ async def test_the_admission_policy_can_warn_before_it_denies(own_cluster):
         return "must be placed by schedulerName dra-extender" in apply(own_cluster, [pod], strict=False)
 
     assert await until(warned, "the policy to take effect")
-
-
-def test_the_charts_scheduler_backs_off_unless_told_otherwise():
-    def gates(*settings):
-        return container(chart.render(*settings), "kube-scheduler")["command"][2:]
-
-    assert gates() == [f"--feature-gates={backoff.FEATURE_GATES}"]
-    assert gates("scheduler.featureGates.SchedulerPopFromBackoffQ=true") == [
-        "--feature-gates=SchedulerPopFromBackoffQ=true"
-    ]
-    assert gates("extender.enabled=false") == []

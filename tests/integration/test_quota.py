@@ -6,8 +6,6 @@ from extender.sandbox import objects
 from extender.sandbox.client import path_of, until
 from tests.support.cluster import GPU, quota
 
-ENFORCE = {"quota": {"enforce": True}}
-
 
 async def limit(cluster, hard, **spec):
     """The API server admits no pod until the quota has a status."""
@@ -28,7 +26,7 @@ async def claimer(cluster, name, cpus, **more):
 async def test_a_burst_stops_at_the_quota_and_goes_on_when_it_rises(cluster):
     await cluster.cpu_nodes("n1", "n2", "n3")
     made = await limit(cluster, {"requests.cpu": "10"})
-    await cluster.start(policy=ENFORCE)
+    await cluster.start()
     await asyncio.gather(*(claimer(cluster, f"p{n}", 3) for n in range(6)))
 
     async def settles_at(count):
@@ -43,7 +41,7 @@ async def test_a_burst_stops_at_the_quota_and_goes_on_when_it_rises(cluster):
 
     waiting = await settles_at(3)
     await cluster.rejected(waiting[0], "QuotaExceeded: requests.cpu of quota q", "team")
-    report = await cluster.cli_json("explain", f"team/{waiting[0]}", "--policy", cluster.policy_file)
+    report = await cluster.cli_json("explain", f"team/{waiting[0]}")
     line = {"name": "q", "resource": "requests.cpu", "needs": "3", "used": "9", "hard": "10", "exceeded": True}
     assert (report["nodes"][0]["reason"], report["nodes"][0]["quota"]) == ("QuotaExceeded", [line])
 
@@ -53,10 +51,10 @@ async def test_a_burst_stops_at_the_quota_and_goes_on_when_it_rises(cluster):
     await settles_at(1)
 
 
-async def test_claims_escape_quota_unless_it_is_enforced(cluster):
+async def test_claims_escape_quota_if_the_policy_says_so(cluster):
     await cluster.cpu_nodes("n1")
     await limit(cluster, {"cpu": "1"})
-    await cluster.start()
+    await cluster.start(policy={"quota": {"enforce": False}})
     await claimer(cluster, "p", 8)
     assert len(await cluster.devices_of(await cluster.bound("p", "team"))) == 8
 
@@ -65,7 +63,7 @@ async def test_scopes_are_honoured_and_a_pod_over_quota_evicts_nobody(cluster):
     await cluster.cpu_nodes("n1", cpus=8, devices=16)
     scope = {"scopeName": "PriorityClass", "operator": "In", "values": ["high"]}
     await limit(cluster, {"cpu": "2"}, scopeSelector={"matchExpressions": [scope]})
-    await cluster.start_without_gate(policy=ENFORCE)
+    await cluster.start_without_gate()
     await claimer(cluster, "low", 8, priorityClassName="low")
     await cluster.bound("low", "team")
     await claimer(cluster, "high", 4, priorityClassName="high")

@@ -205,8 +205,8 @@ async def test_whatever_the_server_admits_without_us_it_admits_with_us(own_clust
 
 @pytest.mark.gates("gangs" if MINOR == 36 else "default")
 async def test_the_charts_webhook_makes_shares_and_rotates_its_certificate_under_its_own_roles(own_cluster):
-    cluster, rendered = own_cluster, chart.render("webhook.enabled=true")
-    apply(cluster, rendered)
+    cluster, rendered = own_cluster, chart.render("webhook.route=claims")
+    apply(cluster, rendered, registers=True)
     await cluster.cpu_nodes("n1")
     (deployment,) = (
         obj for obj in rendered if (obj["kind"], obj["metadata"]["name"]) == ("Deployment", "dra-extender-webhook")
@@ -285,6 +285,7 @@ async def test_the_charts_webhook_makes_shares_and_rotates_its_certificate_under
         (["extender.observe=true", "webhook.route=all"], [READY_LEASE]),
         (["extender.enabled=false"], [f"{HOME}/{HOME}"]),
         (["admission.validate=true", "admission.validationActions={Warn}"], [READY_LEASE]),
+        (["admission.validate=true", "extender.observe=true"], [READY_LEASE]),
         (["admission.validate=true"], []),
         (["webhook.divertWhenDown=false"], []),
         (["webhook.route=none"], []),
@@ -292,13 +293,12 @@ async def test_the_charts_webhook_makes_shares_and_rotates_its_certificate_under
     ],
 )
 def test_the_lease_that_the_chart_gives_the_webhook(settings, leases):
-    assert re.findall("--scheduler-lease=(.*)", chart.render_text("webhook.enabled=true", *settings)) == leases
+    assert re.findall("--scheduler-lease=(.*)", chart.render_text(*settings)) == leases
 
 
 def test_the_chart_renders_the_same_twice_and_with_a_released_installs_values():
-    assert not [obj for obj in chart.installed() if "webhook" in obj["metadata"]["name"]]
-    text = chart.render_text("webhook.enabled=true")
-    assert text == chart.render_text("webhook.enabled=true")
+    text = chart.render_text()
+    assert text == chart.render_text()
     nulled = [
         f"webhook.{key}=null"
         for key in (
@@ -313,13 +313,13 @@ def test_the_chart_renders_the_same_twice_and_with_a_released_installs_values():
             "resources",
         )
     ]
-    assert text == chart.render_text("webhook.enabled=true", *nulled)
+    assert text == chart.render_text(*nulled)
     assert chart.render_text("webhook=null") == chart.render_text()
 
 
 def test_the_charts_other_webhook_settings():
     def parts(*settings):
-        rendered = chart.render("webhook.enabled=true", *settings)
+        rendered = chart.render(*settings)
         pods = [obj["spec"]["template"]["spec"] for obj in rendered if obj["kind"] == "Deployment"]
         (hook,) = chart.only(rendered, "MutatingWebhookConfiguration")["webhooks"]
         return [obj["kind"] for obj in rendered], pods[-1]["containers"][0]["args"][3:], hook

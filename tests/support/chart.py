@@ -14,7 +14,9 @@ from policy.config import json_schema
 ROOT = Path(__file__).parents[2]
 MANIFESTS = ROOT / "manifests"
 SCHEMA = MANIFESTS / "chart/values.schema.json"
-HEADER = "# Rendered from manifests/chart by `make manifests`. Set both images before applying it.\n"
+CONFIGURATION = "zz-dra-extender"
+WEBHOOK = ("dra-extender-webhook", CONFIGURATION)
+HEADER = "# Rendered from manifests/chart by `make manifests`. Set its images before applying it.\n"
 
 
 def tool(name, spec=None):
@@ -46,12 +48,17 @@ def load(text):
 
 
 def installed():
-    return load((MANIFESTS / "install.yaml").read_text())
+    """install.yaml without the webhook, whose Service leads nowhere in a sandbox. Tests start their own."""
+    return [obj for obj in load((MANIFESTS / "install.yaml").read_text()) if obj["metadata"]["name"] not in WEBHOOK]
 
 
 def only(objects, kind):
     (found,) = (obj for obj in objects if obj["kind"] == kind)
     return found
+
+
+def named(objects, kind, name="dra-extender"):
+    return only([obj for obj in objects if obj["metadata"]["name"] == name], kind)
 
 
 if __name__ == "__main__":

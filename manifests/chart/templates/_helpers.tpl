@@ -53,6 +53,39 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/*
+The scheduler's feature gates. It does not start if it is given a gate that it lacks, a locked gate's other value,
+or a gate without those that it depends on.
+*/}}
+{{- define "featureGates" -}}
+{{- $minor := (semver .Capabilities.KubeVersion.Version).Minor | int }}
+{{- with regexFind "^v?1[.][0-9]+" (toString .Values.scheduler.image.tag) }}
+{{- $minor = splitList "." . | last | int }}
+{{- end }}
+{{- $gates := dict }}
+{{- /* Without this, it retries waiting pods without pause. A version that we do not know may have locked it on. */}}
+{{- if and .Values.extender.enabled (le $minor 37) }}
+{{- $_ := set $gates "SchedulerPopFromBackoffQ" "false" }}
+{{- end }}
+{{- range $gate, $on := .Values.scheduler.featureGates }}
+{{- $_ := set $gates $gate (toString $on) }}
+{{- end }}
+{{- /* Gangs are routed to this scheduler, so it must read them wherever the API server serves them. */}}
+{{- range list "v1alpha1/Workload" "v1alpha2/PodGroup" "v1alpha3/PodGroup" "v1beta1/PodGroup" }}
+{{- if and ($.Capabilities.APIVersions.Has (print "scheduling.k8s.io/" .)) (ge $minor 35) (ne (get $gates "GenericWorkload") "false") }}
+{{- $gates = merge $gates (dict "GenericWorkload" "true" "GangScheduling" "true") }}
+{{- end }}
+{{- end }}
+{{- if eq (get $gates "WorkloadAwarePreemption") "true" }}
+{{- $gates = merge $gates (dict "GangScheduling" "true") }}
+{{- end }}
+{{- if has "true" (list (get $gates "GangScheduling") (get $gates "TopologyAwareWorkloadScheduling")) }}
+{{- $gates = merge $gates (dict "GenericWorkload" "true") }}
+{{- end }}
+{{- /* From 1.37, GenericWorkload stands for these two as well. */}}
+{{- ternary (omit $gates "GangScheduling" "WorkloadAwarePreemption") $gates (ge $minor 37) | toYaml }}
+{{- end }}
+
 {{/* The scheduler's own scores would pull against MostAllocated, so it gets that strategy unless it is given one. */}}
 {{- define "profile" -}}
 {{- $profile := deepCopy (.Values.scheduler.profile | default dict) }}
@@ -83,9 +116,7 @@ leaderElection:
 {{- if .Values.extender.enabled }}
 podMaxBackoffSeconds: 5
 {{- end }}
-{{- with .Values.scheduler.clientConnection }}
-clientConnection: {{ toJson . }}
-{{- end }}
+clientConnection: {{ mergeOverwrite (dict "qps" 500 "burst" 1000) (.Values.scheduler.clientConnection | default dict) | toJson }}
 profiles:
   - {{ include "profile" . | indent 4 | trim }}
 {{- if .Values.extender.enabled }}
@@ -102,7 +133,7 @@ extenders:
     weight: {{ .Values.extender.weight }}
     nodeCacheCapable: true
     ignorable: false
-    httpTimeout: 30s
+    httpTimeout: 60s
 {{- end }}
 {{- end }}
 
@@ -168,9 +199,9 @@ app.kubernetes.io/name: dra-extender-webhook
 
 {{/* `helm upgrade --reuse-values` ignores values.yaml, so the defaults that the first release lacked are here too. */}}
 {{- define "webhookDefaults" -}}
-enabled: false
+enabled: true
 observe: false
-route: claims
+route: all
 divertWhenDown: true
 replicas: 2
 port: 9443
@@ -185,8 +216,32 @@ resources:
   limits: {memory: 768Mi}
 {{- end }}
 
+{{/* The webhook's values as they take effect. It observes whenever the extender does, and routes only to a second scheduler. */}}
 {{- define "webhook" -}}
-{{- mergeOverwrite (include "webhookDefaults" . | fromYaml) (.Values.webhook | default dict) | toYaml }}
+{{- $webhook := mergeOverwrite (include "webhookDefaults" . | fromYaml) (.Values.webhook | default dict) }}
+{{- $_ := set $webhook "observe" (or $webhook.observe .Values.extender.observe false) }}
+{{- $_ := set $webhook "route" (ternary $webhook.route "none" (and $webhook.enabled (eq .Values.mode "secondScheduler"))) }}
+{{- toYaml $webhook }}
+{{- end }}
+
+{{/*
+The policy file. The default scheduler's pods may be victims where their replacements come to our scheduler.
+An extender that observes gets the policy that it would enforce.
+*/}}
+{{- define "policy" -}}
+{{- $webhook := include "webhook" . | fromYaml }}
+{{- $policy := deepCopy (.Values.policy | default dict) }}
+{{- $preemption := $policy.preemption | default dict }}
+{{- $routesAll := and (eq $webhook.route "all") (not $webhook.namespaceLabels) (or .Values.extender.observe (not $webhook.observe)) }}
+{{- if and $routesAll (kindIs "invalid" $preemption.victimSchedulers) }}
+{{- $_ := set $policy "preemption" (set $preemption "victimSchedulers" (list "default-scheduler")) }}
+{{- end }}
+{{- toYaml $policy }}
+{{- end }}
+
+{{/* What admission.validate does to a pod that names another scheduler. While we observe, it denies none. */}}
+{{- define "validationActions" -}}
+{{- ternary (list "Warn" "Audit") (.Values.admission.validationActions | default (list "Deny")) (eq (toString .Values.extender.observe) "true") | toJson }}
 {{- end }}
 
 {{/*
@@ -195,8 +250,8 @@ An upgrade that replaces a leader which renews none of its own goes by the sched
 */}}
 {{- define "schedulerLeases" -}}
 {{- $webhook := include "webhook" . | fromYaml }}
-{{- $denied := and .Values.admission.validate (has "Deny" (.Values.admission.validationActions | default (list "Deny"))) }}
-{{- if and (eq .Values.mode "secondScheduler") (ne $webhook.route "none") $webhook.divertWhenDown (not $denied) }}
+{{- $denied := and .Values.admission.validate (contains "Deny" (include "validationActions" .)) }}
+{{- if and (ne $webhook.route "none") $webhook.divertWhenDown (not $denied) }}
 {{- $running := lookup "apps/v1" "Deployment" .Release.Namespace "dra-extender" }}
 {{- if not .Values.extender.enabled }}dra-extender
 {{- else if and $running (not (contains "--ready-lease" (toJson $running.spec))) }}dra-extender-ready dra-extender

@@ -45,9 +45,9 @@ metadata:
   name: dra-extender
 spec:
   policyName: dra-extender
-  validationActions: {{ .Values.admission.validationActions | default (list "Deny") | toJson }}
+  validationActions: {{ include "validationActions" . }}
 {{- end }}
-{{- if .Values.admission.mutate }}
+{{- if and .Values.admission.mutate (not .Values.extender.observe) }}
 {{- $version := ternary "v1" "v1beta1" (semverCompare ">=1.36.0-0" .Capabilities.KubeVersion.Version) }}
 ---
 apiVersion: admissionregistration.k8s.io/{{ $version }}

@@ -13,7 +13,7 @@ data:
     {{- include "schedulerConfig" . | nindent 4 }}
   {{- end }}
   policy.yaml: |
-    {{- toYaml .Values.policy | nindent 4 }}
+    {{- include "policy" . | nindent 4 }}
 {{- if not .Values.priorityClassName }}
 ---
 apiVersion: scheduling.k8s.io/v1

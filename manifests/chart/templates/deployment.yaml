@@ -37,10 +37,7 @@ spec:
           command:
             - kube-scheduler
             - --config=/etc/dra-extender/scheduler.yaml
-            {{- if and .Values.extender.enabled (not (hasKey .Values.scheduler.featureGates "SchedulerPopFromBackoffQ")) }}
-            - --feature-gates=SchedulerPopFromBackoffQ=false  # Or it retries waiting pods without pause.
-            {{- end }}
-            {{- range $gate, $on := .Values.scheduler.featureGates }}
+            {{- range $gate, $on := include "featureGates" . | fromYaml }}
             - --feature-gates={{ $gate }}={{ $on }}
             {{- end }}
             {{- range .Values.scheduler.extraArgs }}

@@ -21,6 +21,10 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes, pods, resourcequotas], verbs: [get, list]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, devicetaintrules, resourceclaims, resourceslices], verbs: [list]}
+  - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list]}
+  - {apiGroups: [storage.k8s.io], resources: [csidrivers, csinodes, storageclasses], verbs: [list]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [list]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [dra-extender, kueue-manager-config], verbs: [get]}
   - {apiGroups: [""], resources: [services/proxy], resourceNames: ["https:dra-extender-webhook:443"], verbs: [get]}

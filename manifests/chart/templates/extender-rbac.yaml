@@ -20,8 +20,8 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   {{- if not .Values.extender.observe }}
-  # The annotation, the status entries, nominations and preemption.
-  - {apiGroups: [""], resources: [pods, pods/status], verbs: [patch]}
+  # The annotation, the status entries, nominations and preemption. This subresource cannot change a pod's spec.
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
   # Freeing a refused pod's claims, and allocating placeholders. From 1.36 that needs both.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}

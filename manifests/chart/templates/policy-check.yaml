@@ -13,7 +13,8 @@ spec:
   template:
     metadata:
       annotations:
-        policy: {{ toYaml $policy | quote }}
+        policy: {{ include "policy" . | quote }}
+        node: '{"apiVersion": "v1", "kind": "Node", "metadata": {"name": "example"}}'  # The command needs a cluster to read.
     spec:
       {{- include "placement" . | nindent 6 }}
       restartPolicy: Never
@@ -21,7 +22,7 @@ spec:
       containers:
         - name: check
           {{- include "image" . | nindent 10 }}
-          args: [nodes, --policy=/etc/dra-extender/policy.yaml, --filename=/dev/null]
+          args: [nodes, --policy=/etc/dra-extender/policy.yaml, --filename=/etc/dra-extender/node.json]
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {requests: {cpu: 50m, memory: 128Mi}}
           {{- include "securityContext" . | nindent 10 }}
@@ -32,4 +33,5 @@ spec:
           downwardAPI:
             items:
               - {path: policy.yaml, fieldRef: {fieldPath: "metadata.annotations['policy']"}}
+              - {path: node.json, fieldRef: {fieldPath: "metadata.annotations['node']"}}
 {{- end }}

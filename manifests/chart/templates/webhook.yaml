@@ -4,7 +4,6 @@
 {{- if and $existing (not (or $webhook.certificate.caBundle $webhook.annotations)) }}
 {{- fail "webhook.certificate.existingSecret needs webhook.certificate.caBundle, or webhook.annotations that inject one" }}
 {{- end }}
-{{- $route := ternary $webhook.route "none" (eq .Values.mode "secondScheduler") }}
 {{- if not $existing }}
 ---
 # The webhook fills it. With no data here, an upgrade or a sync leaves the certificate alone.
@@ -84,14 +83,14 @@ spec:
             - --tls-secret=dra-extender-webhook
             - --configuration=zz-dra-extender
             {{- end }}
-            {{- if ne $route "none" }}
+            {{- if ne $webhook.route "none" }}
             - --scheduler-name={{ .Values.schedulerName }}
             {{- end }}
-            {{- if eq $route "all" }}
+            {{- if eq $webhook.route "all" }}
             - --route-all
             - --pool-taint={{ .Values.admission.poolTaint }}
             {{- end }}
-            {{- if .Values.scheduler.featureGates.DRANodeAllocatableResources }}
+            {{- if eq (toString (.Values.scheduler.featureGates).DRANodeAllocatableResources) "true" }}
             - --node-allocatable-gate
             {{- end }}
             {{- range include "schedulerLeases" . | splitList " " | compact }}
@@ -153,7 +152,7 @@ webhooks:
       {{- end }}
       matchExpressions:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ append $webhook.exemptNamespaces .Release.Namespace | toJson }}}
-    {{- if ne $route "all" }}
+    {{- if ne $webhook.route "all" }}
     matchConditions:
       - name: has-claims-or-extended-resources-or-a-group
         expression: >-
