@@ -53,6 +53,11 @@ class Inventory:
         pool = self.pools.get(device.pool)
         return pool.uses.get(device.name, ()) if pool else ()
 
+    def with_overlapping(self, device: DeviceId) -> list[DeviceId]:
+        """The device, and then those of its card that are the same hardware."""
+        pool = self.pools.get(device.pool)
+        return [device, *(DeviceId(device.pool, name) for name in (pool.overlapping(device.name) if pool else ()))]
+
     def is_held(self, device: DeviceId) -> bool:
         """A real claim has the device to itself."""
         return any(use.consumed is None and not use.placeholder for use in self.uses(device))
@@ -63,9 +68,10 @@ class Inventory:
     def node_of(self, device: DeviceId) -> str:
         """Empty unless its slice names one."""
         pool = self.pools.get(device.pool)
-        return next(
-            (s.source.node for s in (pool.slice_infos if pool else ()) if device.name in s.device_set.by_name), ""
-        )
+        if not pool:
+            return ""
+        names = [device.name] if pool.listed(device.name) else pool.overlapping(device.name)
+        return next((s.source.node for s in pool.slice_infos for name in names if name in s.device_set.by_name), "")
 
     def devices(self) -> Iterator[DeviceId]:
         """Those that are listed, and those that are only held or reported."""
@@ -89,7 +95,7 @@ class Inventory:
         device_sets = {slice_info.device_set for pool in self.pools.values() for slice_info in pool.slice_infos}
         known = [*(s.items for s in device_sets), *(pool.overlay.values() for pool in self.pools.values())]
         findings = (finding for infos in known for info in infos for finding in info.findings)
-        return sorted({f.source for f in findings if f.state != health.UNKNOWN} - {health.MAINTENANCE})
+        return sorted({f.source for f in findings if f.state != health.UNKNOWN} - {health.MAINTENANCE, health.CARD})
 
     def slices_for(self, node: Node) -> tuple[SliceInfo, ...]:
         ids = self._by_node.get(node.name, set()) | self._by_node.get(ANYWHERE, set())
@@ -201,7 +207,24 @@ class Inventory:
             if findings := _findings(signal, device_info):
                 overlay[name] = device_info._replace(findings=(*device_info.findings, *findings))
         pool.overlay = overlay
+        self._spread_over_cards(pool)
         pool.unaffected = all(map(_leaves_allocation_alone, overlay.values()))
+
+    def _spread_over_cards(self, pool: Pool) -> None:
+        """Passes each device's own faults to those that overlap it, and no further.
+
+        Somebody's DeviceTaintRule is not passed on, since its author chose the devices. Nor is a driver's taint to
+        a device that the driver has tainted too, which a claim may tolerate.
+        """
+        origins = {name: self.find(DeviceId(pool.id, name)) for name in sorted(pool.faulty() | pool.tainted())}
+        for name, origin in origins.items():
+            faults = [f for f in origin.findings if f.state == health.UNHEALTHY and f.source != health.TAINT]
+            taints = health.from_taints((taint for taint in origin.device.taints if taint.blocks), origin.config)
+            for other in pool.overlapping(name) if faults or taints else ():
+                info = self.find(DeviceId(pool.id, other))
+                if passed := faults + ([] if any(taint.blocks for taint in info.device.taints) else taints):
+                    findings = (*info.findings, *(health.from_overlap(name, finding) for finding in passed))
+                    pool.overlay[other] = info._replace(findings=findings, inherits_from=(*info.inherits_from, name))
 
     def _pool(self, pool_id: PoolId) -> Pool:
         if pool_id not in self.pools:

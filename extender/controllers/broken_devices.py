@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import structlog
+from cachetools import TTLCache
 
 from extender import faults
 from extender.cache.cluster import Cluster
@@ -18,8 +20,9 @@ from extender.queue.leaving import LeavingPods
 from extender.telemetry.events import about_pod
 from policy.devices import eviction
 from policy.devices.eviction import Decision, Limits, Stay, Suspect
-from policy.model.claims import ClaimKey
+from policy.model.claims import ClaimKey, DeviceResult
 from policy.model.histories import Eviction
+from policy.model.jobs import Job
 from policy.model.pods import Pod
 from policy.model.slices import DeviceId
 from policy.placement import budgets
@@ -27,6 +30,8 @@ from policy.placement import budgets
 _PASS_SECONDS = 1
 _RETRY_SECONDS = 10
 """How long a claim is left alone after a call for it has failed."""
+_JOB_SECONDS = 60
+"""How long a Job's status is given to show an eviction of ours."""
 _STAYS = "StaysOnDevice"
 
 log = structlog.get_logger()
@@ -52,6 +57,15 @@ class BrokenDeviceController:
     _evicted: dict[str, None] = field(default_factory=dict)
     """Those that the watch does not yet show as terminating."""
     _failed: dict[ClaimKey, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._charged_jobs = TTLCache[ClaimKey, Job](math.inf, _JOB_SECONDS, self.histories.clock)
+        """The Jobs of which we have just evicted a pod, each with the retries that this leaves it."""
+
+    @property
+    def _jobs(self) -> ChainMap[ClaimKey, Job]:
+        cached = self._cluster.jobs.items
+        return ChainMap({key: min(job, cached.get(key, job)) for key, job in self._charged_jobs.items()}, cached)
 
     @property
     def _cluster(self) -> Cluster:
@@ -82,7 +96,7 @@ class BrokenDeviceController:
             elif decision.counts:
                 limits = self._limits()
             for pod, cause in decision.stay:
-                breakers |= {decision.suspect.result.device.pool.driver: True} if cause is Stay.BREAKER else {}
+                breakers |= {decision.suspect.device.pool.driver: True} if cause is Stay.BREAKER else {}
                 if staying.setdefault(pod.uid, cause) is cause and self.staying.get(pod.uid) is not cause:
                     self._tell(pod, decision.suspect, cause)
         self.staying, self.would_evict, self.open_breakers = staying, would_evict, breakers
@@ -115,26 +129,25 @@ class BrokenDeviceController:
                 seen |= keys
 
     def _decide(self, key: ClaimKey, limits: Limits) -> Decision | None:
-        cluster, health = self._cluster, self._cluster.health
+        cluster = self._cluster
         if not (claim := cluster.claims.items.get(key)):
             return None
-        suspects = []
-        for result in claim.results or ():
-            # Under --observe no quarantine is made, so the one that is due stands in for it.
-            record = health.active(result.device) or (
-                health.due.get(result.device) if self.histories.observing else None
-            )
-            suspects.append(
-                Suspect(result, cluster.inventory.find(result.device), record, health.history_of(result.device))
-            )
+        suspects = [suspect for result in claim.results or () for suspect in self._suspects(result)]
         placed, going = cluster.ledger.pod_infos, set(self.leaving.uids)
         holders = [placed[uid].pod for uid in sorted(cluster.users.get(key, ())) if uid in placed]
-        # A pod's namespace may opt it out, and a pod that is still being bound has to go with the others.
-        if not all(pod.node and pod.namespace in cluster.namespaces.items for pod in holders):
+        if not all(pod.node for pod in holders):  # One that is still being bound has to go with the others.
             return None
         holders = [replace(pod, terminating=True) if pod.uid in going else pod for pod in holders]
         rules, now = cluster.policy.eviction, self.histories.clock()
-        return eviction.decide(claim, suspects, holders, cluster.namespaces.items, limits, rules, now)
+        return eviction.decide(claim, suspects, holders, cluster.namespaces.items, self._jobs, limits, rules, now)
+
+    def _suspects(self, result: DeviceResult) -> Iterator[Suspect]:
+        health, find = self._cluster.health, self._cluster.inventory.find
+        for name in (result.device.name, *find(result.device).inherits_from):
+            device = DeviceId(result.device.pool, name)
+            # Under --observe no quarantine is made, so the one that is due stands in for it.
+            record = health.active(device) or (health.due.get(device) if self.histories.observing else None)
+            yield Suspect(result, device, find(device), record, health.history_of(device))
 
     async def _carry_out(self, key: ClaimKey, decision: Decision, would_evict: set[str]) -> bool:
         """False if a budget stands in the way."""
@@ -161,7 +174,7 @@ class BrokenDeviceController:
 
     async def _evict(self, decision: Decision) -> None:
         """It is counted first, so that no restart can lose the count."""
-        device, pods = decision.suspect.result.device, decision.evict
+        device, pods = decision.suspect.device, decision.evict
         if decision.counts:
             controllers = tuple(dict.fromkeys(pod.attributes.controller for pod in pods))
             await self.histories.count(device, Eviction(math.ceil(self.histories.clock()), pods[0].node, controllers))
@@ -173,15 +186,19 @@ class BrokenDeviceController:
                     await self.histories.take_back(device)
                 raise
             self._note_evicted(pod.uid)
+            if job := self._jobs.get(key := (pod.namespace, pod.attributes.job)):
+                self._charged_jobs[key] = job._replace(retries=job.retries - 1)
             self.evictor.metrics.device_evictions.inc()
             log.info("evicted", victim=str(pod), device=str(device))
 
     def _tell(self, pod: Pod, suspect: Suspect, cause: Stay) -> None:
         if not self.histories.observing:
             message = f"This pod is not evicted, as {cause.meaning}. It holds {_describe(suspect)}"
-            self.evictor.events.emit(about_pod(pod), _STAYS, message)
+            occasion = f"{suspect.device} {suspect.history.faults if suspect.history else 0} {cause}"
+            self.evictor.events.emit(about_pod(pod), _STAYS, message, occasion=occasion)
 
 
 def _describe(suspect: Suspect) -> str:
-    info = suspect.device_info
-    return f"device {suspect.result.device}: {(info.fault or info.health).message}"
+    info, held = suspect.device_info, suspect.result.device
+    through = "" if suspect.device == held else f", which shares hardware with {suspect.device.name}"
+    return f"device {held}{through}: {(info.fault or info.health).message}"

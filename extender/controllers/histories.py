@@ -29,7 +29,8 @@ class HistoryKeeper:
 
         def reviewed(old: History) -> History | None:
             record = cluster.health.active(device) or cluster.health.due.get(device)
-            held_on = next((pod.node for pod in cluster.holders_of(device) if pod.node), "")
+            holders = (pod for part in cluster.inventory.with_overlapping(device) for pod in cluster.holders_of(part))
+            held_on = next((pod.node for pod in holders if pod.node), "")
             return rules.review(old, cluster.inventory.find(device), record, held_on, self.clock())
 
         await self._change(device, reviewed)

@@ -1,12 +1,14 @@
 """Kubernetes Events, sent in the background and dropped rather than ever delaying a verb."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import Awaitable, Callable
 
 import structlog
 from cachetools import TTLCache
 
+from extender.kube.errors import ApiError
 from policy.model import quarantines
 from policy.model.fields import Json
 from policy.model.pods import Pod
@@ -28,11 +30,13 @@ def about_node(name: str) -> Json:
     return {"apiVersion": "v1", "kind": "Node", "namespace": "", "name": name, "uid": name}
 
 
-def build(subject: Json, reason: str, message: str, warning: bool) -> tuple[str, Json]:
-    """The path to post to, and the Event."""
+def build(subject: Json, reason: str, message: str, warning: bool, occasion: str = "") -> tuple[str, Json]:
+    """The path to post to, and the Event. An `occasion` decides its name, so the server refuses a second one."""
+    prefix = f"{subject['name'][:50].rstrip('.-')}-"
+    digest = hashlib.sha256(f"{subject['uid']} {reason} {occasion}".encode()).hexdigest()[:16]
     now = quarantines.timestamp(time.time())
     return f"/api/v1/namespaces/{subject['namespace'] or 'default'}/events", {
-        "metadata": {"generateName": f"{subject['name'][:50].rstrip('.-')}-"},
+        "metadata": {"name": prefix + digest} if occasion else {"generateName": prefix},
         "involvedObject": subject,
         "type": "Warning" if warning else "Normal",
         "reason": reason,
@@ -52,12 +56,23 @@ class Events:
         self._queue: asyncio.Queue[tuple[str, Json]] = asyncio.Queue(MAX_QUEUED)
         self._recent: TTLCache[tuple[str, str, str], bool] = TTLCache(MAX_QUEUED, REPEAT_SECONDS)
 
-    def emit(self, subject: Json, reason: str, message: str, warning: bool = True, is_change: bool = False) -> None:
-        """An Event that `is_change` is never taken for a repeat: the same thing has happened again."""
-        key = (subject["uid"], reason, message)
+    def emit(
+        self,
+        subject: Json,
+        reason: str,
+        message: str,
+        warning: bool = True,
+        is_change: bool = False,
+        occasion: str = "",
+    ) -> None:
+        """An Event that `is_change` is never taken for a repeat: the same thing has happened again.
+
+        One with an `occasion` is recorded once for it, across restarts too, for as long as the server keeps Events.
+        """
+        key = (subject["uid"], reason, occasion or message)
         if (is_change or key not in self._recent) and not self._queue.full():
             self._recent[key] = True
-            self._queue.put_nowait(build(subject, reason, message, warning))
+            self._queue.put_nowait(build(subject, reason, message, warning, occasion))
 
     async def run(self) -> None:
         while True:
@@ -65,7 +80,8 @@ class Events:
             try:
                 await self._post(where, event)
             except Exception as error:
-                log.warning("could not record an Event", reason=event["reason"], cause=str(error))
+                if not (isinstance(error, ApiError) and error.status == 409):
+                    log.warning("could not record an Event", reason=event["reason"], cause=str(error))
             self._queue.task_done()
 
     async def flush(self) -> None:

@@ -1,8 +1,9 @@
 """Which devices of a pool are one card: a GPU, say, and the partitions into which it can be cut."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from policy.model.slices import Device, Slice
@@ -25,6 +26,7 @@ class Card:
     """By name, in the order in which they are published. The card itself need not be among them."""
     draws: dict[str, dict[SharedCounter, int]]
     """What each device takes from the counters while it is allocated."""
+    _overlapping: dict[str, list[str]] = field(default_factory=dict)
 
     def fits(self, names: Iterable[str]) -> bool:
         """True if the counters allow these devices to be allocated together."""
@@ -44,13 +46,15 @@ class Card:
         For the card itself they are all of its partitions. For a partition they are the card, and the partitions
         that cannot be allocated beside it.
         """
-        own = self.devices[name]
-        return [
-            other.name
-            for other in self.devices.values()
-            if other is not own
-            and (_is_parent(own, other) or _is_parent(other, own) or not self.fits((name, other.name)))
-        ]
+        if name not in self._overlapping:
+            own = self.devices[name]
+            self._overlapping[name] = [
+                other.name
+                for other in self.devices.values()
+                if other is not own
+                and (_is_parent(own, other) or _is_parent(other, own) or not self.fits((name, other.name)))
+            ]
+        return self._overlapping[name]
 
 
 def find_cards(slices: Sequence[Slice]) -> list[Card]:
@@ -80,6 +84,16 @@ def uuid(device: Device) -> str:
 
 def parent_uuid(device: Device) -> str:
     return str(device.attributes.get(f"{device.driver}/parentUUID", ""))
+
+
+def name_for(card_uuid: str) -> str:
+    """The device name that we give a card which is in no slice, so that it can have a quarantine and a history."""
+    return re.sub("[^a-z0-9]+", "-", card_uuid.lower())[:63].strip("-")
+
+
+def goes_by(device: Device, name: str) -> bool:
+    """True if `name_for` gave this name to the device's card, or to the device itself while it was in no slice."""
+    return any(known and name_for(known) == name for known in (parent_uuid(device), uuid(device)))
 
 
 def _is_parent(card: Device, partition: Device) -> bool:

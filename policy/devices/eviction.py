@@ -9,10 +9,12 @@ from policy.devices import health, quarantine
 from policy.devices.history import WINDOW_SECONDS
 from policy.devices.pools import DeviceInfo
 from policy.model import matching
-from policy.model.claims import Claim, DeviceResult
+from policy.model.claims import Claim, ClaimKey, DeviceResult
 from policy.model.histories import History
-from policy.model.pods import Pod
+from policy.model.jobs import Job
+from policy.model.pods import Pod, seconds
 from policy.model.quarantines import Record
+from policy.model.slices import DeviceId
 
 OPT_OUT = "dra-extender/evict"
 """The label that, set to "false" on a pod or its namespace, keeps the pod where it is."""
@@ -44,6 +46,9 @@ class Stay(StrEnum):
     DAEMON = "DaemonSetOrStatic"
     NO_CONTROLLER = "NoController"
     OPTED_OUT = "OptedOut"
+    FAILS_JOB = "WouldFailJob"
+    UNKNOWN_JOB = "UnknownJob"
+    UNKNOWN_NAMESPACE = "UnknownNamespace"
     SHARED = "SharedClaim"
     CONTROLLER_LIMIT = "ControllerLimit"
     BREAKER = "Breaker"
@@ -62,6 +67,16 @@ _MEANINGS = {
     Stay.DAEMON: "it is a DaemonSet's or a static pod, which would come back to the same node",
     Stay.NO_CONTROLLER: "it has no controller to make it again",
     Stay.OPTED_OUT: f'it or its namespace has the label {OPT_OUT}: "false"',
+    Stay.FAILS_JOB: (
+        "its eviction would fail its Job. A Job survives evictions if it is made with restartPolicy: Never and, as "
+        "its first rule, podFailurePolicy: {rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget}]}]}"
+    ),
+    Stay.UNKNOWN_JOB: (
+        "dra-extender cannot see its Job, which an eviction might fail. It must list and watch Jobs from its start"
+    ),
+    Stay.UNKNOWN_NAMESPACE: (
+        "dra-extender cannot see its namespace, which may opt out. It must list and watch Namespaces from its start"
+    ),
     Stay.SHARED: "another holder of its claim has to stay, so the claim would keep the device",
     Stay.CONTROLLER_LIMIT: "its controller's pods were evicted twice in an hour, so the fault may be their own",
     Stay.BREAKER: "too many of this driver's nodes report faults, so its health monitor may be what is broken",
@@ -70,9 +85,11 @@ _MEANINGS = {
 
 
 class Suspect(NamedTuple):
-    """One device of a claim that is broken or out of service, with all that we know of it."""
+    """A device that may be broken or out of service under a claim, with all that we know of it."""
 
     result: DeviceResult
+    device: DeviceId
+    """The one that the result names, or one that overlaps it on its card."""
     device_info: DeviceInfo
     record: Record | None
     """Its active quarantine."""
@@ -117,11 +134,36 @@ class Decision(NamedTuple):
     """The eviction counts towards the limits."""
 
 
+def why_unmovable(
+    pod: Pod, namespace_labels: Mapping[str, str] | None, jobs: Mapping[ClaimKey, Job], others: Iterable[Pod] = ()
+) -> Stay | None:
+    """Why this pod may not be evicted in order to run elsewhere, or None if it may. Budgets are left to the caller.
+
+    `namespace_labels` is None if the namespace is not known. `others` are evicted with it, and may include it:
+    each one of the same Job uses up a retry too.
+    """
+    own = pod.attributes
+    if own.daemon or own.mirror:
+        return Stay.DAEMON
+    if not own.controller:
+        return Stay.NO_CONTROLLER
+    if any(labels.get(OPT_OUT, "").lower() == "false" for labels in (own.labels, namespace_labels or {})):
+        return Stay.OPTED_OUT
+    if own.job:
+        if not (job := jobs.get((pod.namespace, own.job))):
+            return Stay.UNKNOWN_JOB
+        siblings = sum(other.uid != pod.uid and other.attributes.controller == own.controller for other in others)
+        if not job.survives(own.index_failures, siblings):
+            return Stay.FAILS_JOB
+    return Stay.UNKNOWN_NAMESPACE if namespace_labels is None else None
+
+
 def decide(
     claim: Claim,
     suspects: Sequence[Suspect],
     holders: Sequence[Pod],
     namespaces: Mapping[str, Mapping[str, str]],
+    jobs: Mapping[ClaimKey, Job],
     limits: Limits,
     rules: EvictionRules,
     now: float,
@@ -142,18 +184,34 @@ def decide(
     begun = len(running) < len(holders) and any(
         now - eviction.at < _FINISH_SECONDS for eviction in (suspect.history.evictions if suspect.history else ())
     )
-    counts = not (begun or (suspect.record and suspect.record.evict))
-    causes = [_own_cause(pod, namespaces.get(pod.namespace, {}), limits if counts else None) for pod in running]
+    limited = not (begun or (suspect.record and suspect.record.evict))
+    counted = [pod for pod in running if limited and not _is_counted_already(pod, suspect.history)]
+    spent = {pod.uid for pod in counted if limits.evictions.get(pod.attributes.controller, 0) >= MAX_PER_CONTROLLER}
+    causes = [
+        why_unmovable(pod, namespaces.get(pod.namespace), jobs, running)
+        or (Stay.CONTROLLER_LIMIT if pod.uid in spent else None)
+        for pod in running
+    ]
     if any(causes):
         return Decision(suspect, stay=tuple((pod, c or Stay.SHARED) for pod, c in zip(running, causes, strict=True)))
-    if counts and limits.is_open(suspect.result.device.pool.driver, running[0].node):
+    if limited and limits.is_open(suspect.device.pool.driver, running[0].node):
         return _all_stay(suspect, running, Stay.BREAKER)
-    return Decision(suspect, tuple(running), counts=counts)
+    return Decision(suspect, tuple(running), counts=bool(counted))
+
+
+def _is_counted_already(pod: Pod, history: History | None) -> bool:
+    """One fault counts once against a controller, however many of its pods were on the device or its partitions.
+
+    A pod that was made after the fault began is a replacement that got the same device back, and counts again.
+    """
+    if not history or seconds(pod.created) >= history.since:
+        return False
+    return any(e.at >= history.since and pod.attributes.controller in e.controllers for e in history.evictions)
 
 
 def _is_due(suspect: Suspect, rules: EvictionRules, now: float) -> bool:
     """Something has to keep the allocator off the device first, or the replacement would get it too."""
-    result, device_info, record, history = suspect
+    result, _, device_info, record, history = suspect
     if record and record.evict:
         return True
     withheld = record or matching.untolerated(device_info.taints, result.tolerations)
@@ -163,24 +221,13 @@ def _is_due(suspect: Suspect, rules: EvictionRules, now: float) -> bool:
 
 
 def _taint_that_evicts_nobody(suspect: Suspect) -> Stay | None:
-    result, device_info, record, _ = suspect
-    if record or not any(taint.blocks for taint in device_info.taints):
+    result, device, device_info, record, _ = suspect
+    if record or device != result.device or not any(taint.blocks for taint in device_info.taints):
         return None
     if not matching.untolerated(device_info.taints, result.tolerations):
         return Stay.TOLERATED
     will_be_due = matching.untolerated(device_info.device.taints, result.tolerations)
     return None if will_be_due or quarantine.standing_report(device_info) else Stay.TAINT_RULE
-
-
-def _own_cause(pod: Pod, namespace_labels: Mapping[str, str], limits: Limits | None) -> Stay | None:
-    own = pod.attributes
-    if own.daemon or own.mirror:
-        return Stay.DAEMON
-    if not own.controller:
-        return Stay.NO_CONTROLLER
-    if any(labels.get(OPT_OUT, "").lower() == "false" for labels in (own.labels, namespace_labels)):
-        return Stay.OPTED_OUT
-    return Stay.CONTROLLER_LIMIT if limits and limits.evictions.get(own.controller, 0) >= MAX_PER_CONTROLLER else None
 
 
 def _all_stay(suspect: Suspect, pods: Iterable[Pod], cause: Stay) -> Decision:

@@ -18,7 +18,9 @@ MAINTENANCE = "maintenance"
 """An operator has taken the device out of service. It is refused like a faulty one, but its health is unchanged."""
 FAULT = "fault"
 """The source of a quarantine by which an operator, or their monitoring, has declared the device Unhealthy."""
-_SOURCES = (TAINT, POD, CONDITION, SELECTOR, QUARANTINE, MAINTENANCE)
+CARD = "card"
+"""The fault is that of another device of the same card, which is in part or in whole the same hardware."""
+_SOURCES = (TAINT, POD, CONDITION, SELECTOR, QUARANTINE, CARD, MAINTENANCE)
 _STATES = (UNHEALTHY, HEALTHY, UNKNOWN)
 
 
@@ -81,6 +83,12 @@ def from_quarantine(record: Record) -> list[Finding]:
     if record.source == MAINTENANCE and not record.ended:
         return [Finding(UNHEALTHY, MAINTENANCE, f"in maintenance: {record.message}")]
     return [] if record.ended else [Finding(UNHEALTHY, QUARANTINE, f"quarantined: {record.message}")]
+
+
+def from_overlap(name: str, finding: Finding) -> Finding:
+    """What a device inherits from the one of this name. Maintenance stays maintenance."""
+    source = MAINTENANCE if finding.source == MAINTENANCE else CARD
+    return Finding(UNHEALTHY, source, f"shares hardware with {name}: {finding.message}")
 
 
 def reported_devices(report: HealthReport, claim: Claim) -> list[DeviceId]:

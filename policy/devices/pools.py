@@ -60,6 +60,8 @@ class DeviceInfo(NamedTuple):
     listed: bool = True
     withheld: tuple[Taint, ...] = ()
     """Our own quarantine taint: the allocator minds it, but the refusal is for ill health."""
+    inherits_from: tuple[str, ...] = ()
+    """The names of the devices that overlap it on its card, and are themselves broken or in maintenance."""
 
     @property
     def health(self) -> Finding:
@@ -177,6 +179,13 @@ class Pool:
             if device_info := slice_info.device_set.by_name.get(name):
                 return device_info
         return None
+
+    def overlapping(self, name: str) -> Sequence[str]:
+        """The other devices that are the same hardware. The name may be the one that we give a card in no slice."""
+        if card := self.cards.get(name):
+            return card.overlapping(name)
+        devices = () if self.listed(name) else (device for s in self.slice_infos for device in s.source.devices)
+        return [device.name for device in devices if cards.goes_by(device, name)]
 
     def faulty(self) -> set[str]:
         """The names of the devices that are Unhealthy for a reason other than a taint."""

@@ -1,5 +1,6 @@
 """Who leaves a broken device, and when. The real controllers run on a fake clock, with their writes applied."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -13,13 +14,14 @@ from extender.sandbox import objects
 from policy.config import settings
 from policy.devices import health, history
 from policy.devices.eviction import EvictionRules
-from policy.model import histories, kinds, quarantines
+from policy.model import histories, jobs, kinds, quarantines
 from policy.model.fields import Malformed
 from policy.model.histories import Eviction, History
 from policy.model.quarantines import Record
 from tests.support.builders import DRIVER, allocated, running, with_devices
 from tests.support.cluster import budget, taint_rule
 from tests.support.simulation import Simulation
+from tests.unit.test_cards import part
 
 START = 1_000_000
 XID = {"key": "xid", "effect": "NoSchedule"}
@@ -50,7 +52,8 @@ class Fleet(Simulation):
     def hold(self, name, node="n0", on="d0", owner="ReplicaSet", claim=None, result=None, metadata=None, **more):
         if not claim:
             self.put(allocated(name, on, node=node, **(result or {})))
-        owners = [{"kind": owner, "uid": more.pop("controller", name), "controller": True}] if owner else []
+        controller = more.pop("controller", name)
+        owners = [{"kind": owner, "name": controller, "uid": controller, "controller": True}] if owner else []
         metadata = {"ownerReferences": owners} | (metadata or {})
         self.put(running(name, node=node, claims=[claim or name], metadata=metadata, **more))
 
@@ -107,8 +110,8 @@ def holding(**pod):
     return lambda fleet: fleet.hold("p", **pod)
 
 
-def by_hand(source, evict=False):
-    return lambda fleet: fleet.withhold(Record(device(), source, "x", evict=evict))
+def by_hand(source, evict=False, name="d0"):
+    return lambda fleet: fleet.withhold(Record(device(name=name), source, "x", evict=evict))
 
 
 def reserved_by_a_group(fleet):
@@ -122,6 +125,22 @@ def sharer(**pod):
 
 def allowing(count):
     return lambda fleet: fleet.put(budget("b", {}) | {"status": {"disruptionsAllowed": count}})
+
+
+def job(status=None, **spec):
+    return {"kind": "Job", "metadata": {"name": "j", "namespace": "default"}, "spec": spec, "status": status or {}}
+
+
+def in_job(failures="0", **spec):
+    count = {"annotations": {"batch.kubernetes.io/job-index-failure-count": failures}}
+    return then(lambda fleet: fleet.put(job(**spec)), reported(owner="Job", controller="j", metadata=count))
+
+
+def on_card(on, *more):
+    """n0 has the card d0, which is in halves or, as `absent`, is known only by its partitions."""
+    halves = [part(f"d0-{n}", parentUUID="D0") for n in (0, 1)] + [part("absent-0", parentUUID="Absent")]
+    published = objects.resource_slice("n0", DRIVER, [part("d0", uuid="D0") | dict(more), *halves])
+    return lambda fleet: (fleet.put(published), fleet.hold("p", on=on))
 
 
 MIRROR = {"annotations": {"kubernetes.io/config.mirror": "x"}}
@@ -154,6 +173,25 @@ RULES = {
         [],
         {"p": "OptedOut"},
     ),
+    "no-namespace": (then(reported(), lambda f: f.cache.namespaces.drop("default")), [], {"p": "UnknownNamespace"}),
+    "a-job-with-a-retry": (in_job(backoffLimit=1), ["p"], {}),
+    "a-job-with-none": (in_job(backoffLimit=0), [], {"p": "WouldFailJob"}),
+    "an-index-with-a-retry": (in_job("1", backoffLimitPerIndex=2), ["p"], {}),
+    "an-index-with-none": (in_job("2", backoffLimitPerIndex=2), [], {"p": "WouldFailJob"}),
+    "a-job-that-we-cannot-see": (reported(owner="Job"), [], {"p": "UnknownJob"}),
+    "one-retry-for-two-sharers": (
+        then(in_job(backoffLimit=1), sharer(owner="Job", controller="j")),
+        [],
+        {"p": "WouldFailJob", "q": "WouldFailJob"},
+    ),
+    "a-fault-of-its-card": (then(on_card("d0-0"), by_hand(health.FAULT)), ["p"], {}),
+    "its-cards-taint": (on_card("d0-0", ("taints", [XID])), ["p"], {}),
+    "its-card-in-maintenance": (then(on_card("d0-0"), by_hand(health.MAINTENANCE)), [], {}),
+    "its-card-being-emptied": (then(on_card("d0-0"), by_hand(health.MAINTENANCE, evict=True)), ["p"], {}),
+    "its-card-in-no-slice": (then(on_card("absent-0"), by_hand(health.FAULT, name="absent")), ["p"], {}),
+    "a-fault-of-its-partition": (then(on_card("d0"), by_hand(health.FAULT, name="d0-0")), ["p"], {}),
+    "a-fault-of-the-other-half": (then(on_card("d0-1"), by_hand(health.FAULT, name="d0-0")), [], {}),
+    "somebodys-rule-on-its-card": (then(on_card("d0-0"), lambda f: f.put(taint_rule("r", {"device": "d0"}))), [], {}),
     "sharers-go-together": (then(reported(), sharer()), ["p", "q"], {}),
     "or-not-at-all": (then(reported(), sharer(owner=None)), [], {"p": "SharedClaim", "q": "NoController"}),
     "within-a-budget": (then(then(reported(), sharer()), allowing(1)), [], {"p": "Budget", "q": "Budget"}),
@@ -168,6 +206,65 @@ async def test_each_rule_and_its_one_event(setting, evicted, staying):
     assert fleet.outcome() == (evicted, staying)
     said = [(name, "EvictedFromDevice") for name in evicted] + [(name, "StaysOnDevice") for name in staying]
     assert sorted(event[:2] for event in fleet.events) == sorted(said)
+
+
+def on_condition(action, kind="DisruptionTarget", **more):
+    return {"action": action, "onPodConditions": [{"type": kind, **more}]}
+
+
+def on_exit(action, operator, *values):
+    return {"action": action, "onExitCodes": {"operator": operator, "values": list(values)}}
+
+
+def ruled(*rules, **more):
+    return job(podFailurePolicy={"rules": list(rules)}, **more)
+
+
+IGNORE = on_condition("Ignore")
+RETRIES = {
+    "the-default": (job(), 6),
+    "uncounted-failures": (job({"failed": 1, "uncountedTerminatedPods": {"failed": ["a", "b"]}}), 3),
+    "terminating-and-counted": (job({"failed": 1, "terminating": 1}), 5),
+    "terminating-and-yet-to-count": (job({"terminating": 1}, podReplacementPolicy="Failed"), 5),
+    "per-index-lifts-the-default": (job({"failed": 9}, backoffLimitPerIndex=1), math.inf),
+    "per-index-within-a-limit": (job({"failed": 2}, backoffLimitPerIndex=5, backoffLimit=2), 0),
+    "none-per-index": (job(backoffLimitPerIndex=0), 0),
+    "ignored": (ruled(IGNORE, backoffLimit=0), math.inf),
+    "another-status": (ruled(on_condition("Ignore", status="False")), 6),
+    "failed-by-rule": (ruled(on_condition("FailJob"), IGNORE), 0),
+    "counted-by-rule": (ruled(on_condition("Count", "Ready", status="False"), IGNORE), 6),
+    "after-the-programs-own-code": (ruled(on_exit("FailJob", "In", 42), IGNORE), math.inf),
+    "after-any-code": (ruled(on_exit("FailJob", "NotIn", 0, 137), IGNORE), 0),
+    "before-any-code": (ruled(IGNORE, on_exit("FailJob", "NotIn", 0)), math.inf),
+    "after-a-counted-code": (ruled(on_exit("Count", "In", 137), IGNORE), 6),
+    "an-ignored-code-is-no-promise": (ruled(on_exit("Ignore", "In", 137, 143)), 6),
+}
+
+
+@pytest.mark.parametrize(("raw", "retries"), RETRIES.values(), ids=RETRIES)
+def test_how_many_evictions_a_job_survives(raw, retries):
+    assert jobs.parse_job(raw).retries == retries
+
+
+async def test_a_jobs_last_retry_is_not_spent_twice_before_its_status_shows_it():
+    in_job(backoffLimit=1)(fleet := Fleet())
+    fleet.hold("q", on="d1", owner="Job", controller="j")
+    fleet.report("q")
+    await fleet.wait()
+    await fleet.wait(1)
+    assert fleet.outcome() == (["p"], {"q": "WouldFailJob"})
+    assert "onPodConditions: [{type: DisruptionTarget}]" in fleet.events[-1][2]
+
+
+@pytest.mark.parametrize(("created", "staying"), [(START - 1, {}), (START, {"p2": "ControllerLimit"})])
+async def test_one_cards_fault_counts_once_against_a_controller_but_for_pods_made_since(created, staying):
+    fleet = Fleet()
+    fleet.put(objects.resource_slice("n0", DRIVER, [part(f"d{n}", parentUUID="Card") for n in range(3)]))
+    for n in range(3):
+        fleet.hold(f"p{n}", on=f"d{n}", controller="c", metadata={"creationTimestamp": quarantines.timestamp(created)})
+    by_hand(health.FAULT, name="card")(fleet)
+    await fleet.wait()
+    assert fleet.outcome() == (sorted({"p0", "p1", "p2"} - staying.keys()), staying)
 
 
 @pytest.mark.parametrize("state", ["Healthy", "Unknown"])
