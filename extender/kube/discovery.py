@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from extender.kube import api as calls
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
-from policy.model import fields, kinds
+from policy.model import fields, gang_owners, kinds
 from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
 
@@ -46,15 +46,31 @@ class Permission(NamedTuple):
 async def discover(api: Api) -> Server:
     version = await api.get("/version")
     minor = re.match(r"[0-9]+", fields.text(version, "emulationMinor") or fields.text(version, "minor"))
-    group = await api.find(f"/apis/{kinds.RESOURCE_GROUP}") or {}
-    served = [fields.text(item, "version") for item in fields.sections(group, "versions")]
+    served = await _versions(api, kinds.RESOURCE_GROUP)
     if not minor or "v1" not in served:
         raise ApiError(404, f"the API server does not serve {kinds.RESOURCE_GROUP}/v1: it needs to be 1.34 or later")
-    for name in served:  # Listed from the most stable down.
-        resources = fields.sections(await api.find(f"/apis/{kinds.RESOURCE_GROUP}/{name}") or {}, "resources")
-        if any(resource.get("name") == kinds.TAINT_RULE.plural for resource in resources):
-            return Server(int(minor[0]), kinds.TAINT_RULE._replace(version=name))
-    return Server(int(minor[0]), None)
+    return Server(int(minor[0]), await _first_served(api, kinds.TAINT_RULE, served))
+
+
+async def _versions(api: Api, group: str) -> list[str]:
+    """From the most stable down."""
+    return [
+        fields.text(item, "version") for item in fields.sections(await api.find(f"/apis/{group}") or {}, "versions")
+    ]
+
+
+async def _first_served(api: Api, kind: Kind, versions: Iterable[str]) -> Kind | None:
+    for version in versions:
+        resources = fields.sections(await api.find(f"/apis/{kind.group}/{version}") or {}, "resources")
+        if any(resource.get("name") == kind.plural for resource in resources):
+            return kind._replace(version=version)
+    return None
+
+
+async def served_gang_owner(api: Api, kind: Kind) -> Kind | None:
+    """The kind in the best version that the server serves and we can read, if there is one."""
+    versions = await _versions(api, kind.group)
+    return await _first_served(api, kind, [version for version in gang_owners.VERSIONS[kind] if version in versions])
 
 
 async def kinds_named(api: Api, spelling: str) -> list[Kind]:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -42,7 +42,7 @@ class Informer:
 
     Changes reach the sink in the server's order, and `advance` says how far they have got. A relist
     replaces the sink's content, so changes in between are skipped but deletions are never missed.
-    Nothing is promised about order between informers. Only cancellation ends `run`.
+    Nothing is promised about order between informers.
     """
 
     api: Api
@@ -72,13 +72,16 @@ class Informer:
         while self._current < since:
             await self._progress.wait()
 
-    async def run(self) -> None:
+    async def run(self, until: Container[int] = ()) -> None:
+        """Raises an answer of the server's whose status is among `until`."""
         failures = 0
         while True:
             try:
                 await self._cycle(PROBE_SECONDS if failures else WATCH_SECONDS + random.randint(-3, 3))
                 failures = 0
             except Exception as error:
+                if isinstance(error, ApiError) and error.status in until:
+                    raise
                 retry_after = error.retry_after if isinstance(error, ApiError) else 0
                 if getattr(error, "status", 0) == 410 or "Too large resource version" in str(error):
                     self._version = None

@@ -6,10 +6,11 @@ from datetime import datetime
 from sys import intern
 from typing import NamedTuple
 
-from policy.model import claim_statuses, fields, pending, pod_resources, topology
+from policy.model import claim_statuses, fields, gang_declarations, pending, pod_resources, topology
 from policy.model.claim_statuses import ClaimStatus
 from policy.model.claims import Claim, ClaimKey, Consumer
 from policy.model.fields import Json
+from policy.model.gang_declarations import Declaration
 from policy.model.pending import Constraints, Pending, VolumeRef
 from policy.model.pod_resources import PodResources, StatusResources
 from policy.model.topology import HostPort, PodTerm
@@ -64,6 +65,8 @@ class PodAttributes:
     """The name of that object, if it is a Job."""
     index_failures: int = 0
     """How often its index has failed before, in a Job with `backoffLimitPerIndex`."""
+    gang: Declaration | None = None
+    """What it says about a gang. Whether it is in one may also depend on its owner."""
 
 
 @dataclass(slots=True)
@@ -192,6 +195,8 @@ def _attributes(metadata: Json, spec: Json, annotations: Json) -> PodAttributes:
             "deadline": spec.get("activeDeadlineSeconds") is not None,
             "crosses": "affinity" in spec and _crosses_namespaces(fields.section(spec, "affinity")),
             "schedulingGroup": spec.get("schedulingGroup"),
+            "workloadRef": spec.get("workloadRef"),
+            "annotations": gang_declarations.relevant_annotations(annotations) if annotations else None,
             "controller": next((owner for owner in owners if owner.get("controller")), None),
             "indexFailures": annotations.get("batch.kubernetes.io/job-index-failure-count"),
             "ports": topology.container_ports(spec),
@@ -203,7 +208,7 @@ def _attributes(metadata: Json, spec: Json, annotations: Json) -> PodAttributes:
 @fields.shared(8192)
 def _parse_attributes(raw: Json) -> PodAttributes:
     return PodAttributes(
-        fields.labels(fields.section(raw, "labels")),
+        labels := fields.labels(fields.section(raw, "labels")),
         intern(fields.text(raw, "schedulerName") or "default-scheduler"),
         fields.integer(raw, "priority"),
         intern(fields.text(raw, "priorityClassName")),
@@ -218,6 +223,7 @@ def _parse_attributes(raw: Json) -> PodAttributes:
         fields.text(owner := fields.section(raw, "controller"), "uid") or fields.text(owner, "name"),
         fields.text(owner, "name") if (owner.get("apiVersion", "batch/v1"), owner.get("kind")) == _JOB else "",
         int(failures) if re.fullmatch("[0-9]{1,9}", failures := str(raw["indexFailures"])) else 0,
+        gang_declarations.parse_declaration(labels, raw["annotations"] or {}, raw, owner),
     )
 
 
