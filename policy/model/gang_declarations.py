@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from policy.model import fields
 from policy.model.fields import Json
 
 LABEL = "dra-extender/gang"
@@ -190,6 +191,13 @@ def parse_declaration(labels: Json, annotations: Json, spec: Json, controller: J
         _text(controller.get("kind")),
         _text(controller.get("name")),
     )
+
+
+def may_be_member(pod: Json) -> bool:
+    """By the pod alone. An operator's pod may be, since only its owner shows whether the other pods claim devices."""
+    metadata, spec = fields.section(pod, "metadata"), fields.section(pod, "spec")
+    declared = parse_declaration(fields.section(metadata, "labels"), fields.section(metadata, "annotations"), spec, {})
+    return any(map(spec.get, SPEC_FIELDS)) or bool(declared and not declared.opts_out)
 
 
 @lru_cache(4096)

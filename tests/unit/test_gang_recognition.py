@@ -116,8 +116,12 @@ DECLARED = {
         [("job/a", 1, 4)],
     ),
     "a-label-after-a-run-that-ended": (
-        [job("a", 2, succeeded=2), *members(2, "p", "Job/a", "2", **LABELLED, **DONE)]
-        + [job("b", 2), member("q", "Job/b", "2", **LABELLED)],
+        [
+            job("a", 2, succeeded=2),
+            *members(2, "p", "Job/a", "2", **LABELLED, **DONE),
+            job("b", 2),
+            member("q", "Job/b", "2", **LABELLED),
+        ],
         [("gang/g", 1, 2)],
     ),
     "a-label-of-bare-pods-after-a-run": (
@@ -125,8 +129,12 @@ DECLARED = {
         [("gang/g", 1, 2)],
     ),
     "a-label-during-another-run": (
-        [job("a", 2), *members(2, "p", "Job/a", "2", **LABELLED, **BOUND)]
-        + [job("b", 3), member("q", "Job/b", "3", **LABELLED)],
+        [
+            job("a", 2),
+            *members(2, "p", "Job/a", "2", **LABELLED, **BOUND),
+            job("b", 3),
+            member("q", "Job/b", "3", **LABELLED),
+        ],
         [("gang/g", 1, 3), ("gang/g", 2, 2)],
     ),
     "a-launcher-beside-enough-workers": (
@@ -182,8 +190,11 @@ DECLARED = {
     "pytorch-without-devices": ([pytorch_job(3, PLAIN), pytorch_pod("master")], []),
     "pytorch-with-a-device-plugin": ([pytorch_job(3, EXTENDED), pytorch_pod("master")], []),
     "pytorch-with-extended-resources-of-dra": (
-        [pytorch_job(3, EXTENDED), pytorch_pod("master")]
-        + [objects.device_class("gpu", extendedResourceName="example.com/gpu")],
+        [
+            pytorch_job(3, EXTENDED),
+            pytorch_pod("master"),
+            objects.device_class("gpu", extendedResourceName="example.com/gpu"),
+        ],
         [("pytorchjob/torch", 1, 4)],
     ),
     "pytorch-elastic": (
