@@ -46,17 +46,15 @@ class Permission(NamedTuple):
 async def discover(api: Api) -> Server:
     version = await api.get("/version")
     minor = re.match(r"[0-9]+", fields.text(version, "emulationMinor") or fields.text(version, "minor"))
-    served = await _versions(api, kinds.RESOURCE_GROUP)
+    served = _versions(await api.find(f"/apis/{kinds.RESOURCE_GROUP}") or {})
     if not minor or "v1" not in served:
         raise ApiError(404, f"the API server does not serve {kinds.RESOURCE_GROUP}/v1: it needs to be 1.34 or later")
     return Server(int(minor[0]), await _first_served(api, kinds.TAINT_RULE, served))
 
 
-async def _versions(api: Api, group: str) -> list[str]:
+def _versions(group: Json) -> list[str]:
     """From the most stable down."""
-    return [
-        fields.text(item, "version") for item in fields.sections(await api.find(f"/apis/{group}") or {}, "versions")
-    ]
+    return [fields.text(item, "version") for item in fields.sections(group, "versions")]
 
 
 async def _first_served(api: Api, kind: Kind, versions: Iterable[str]) -> Kind | None:
@@ -69,7 +67,8 @@ async def _first_served(api: Api, kind: Kind, versions: Iterable[str]) -> Kind |
 
 async def served_gang_owner(api: Api, kind: Kind) -> Kind | None:
     """The kind in the best version that the server serves and we can read, if there is one."""
-    versions = await _versions(api, kind.group)
+    groups = fields.sections(await api.get("/apis"), "groups")
+    versions = _versions(next((group for group in groups if group.get("name") == kind.group), {}))
     return await _first_served(api, kind, [version for version in gang_owners.VERSIONS[kind] if version in versions])
 
 
