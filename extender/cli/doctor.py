@@ -9,7 +9,7 @@ from extender.analysis.snapshot import Wanted
 from extender.cache.cluster import Cluster
 from extender.cli import options, output
 from extender.cli.snapshot import Source
-from extender.doctor import facts, install_checks, ledger_checks
+from extender.doctor import facts, install_checks, ledger_checks, neighbour_checks
 from extender.doctor.facts import Facts
 from extender.kube import api as calls
 from policy.model import kinds
@@ -29,8 +29,8 @@ CHECKS = {
     "hidden-claims": ledger_checks.hidden_claims,
     "devices": ledger_checks.devices,
     "health-sources": ledger_checks.health_sources,
-    "autoscalers": install_checks.autoscalers,
-    "kueue": install_checks.kueue,
+    "autoscalers": neighbour_checks.autoscalers,
+    "kueue": neighbour_checks.kueue,
     "known-bugs": ledger_checks.known_bugs,
 }
 
@@ -49,7 +49,7 @@ def command(names: tuple[str, ...], form: str, **where: Any) -> None:
     """
     source = Source(**where)
     reading = source.read(Wanted([kinds.TAINT_RULE], any_policy=True))
-    checks = run(asyncio.run(_gather(source)), reading.cluster, names)
+    checks = run(asyncio.run(_gather(source, reading.cluster)), reading.cluster, names)
     output.print_report({"checks": checks, "policy": reading.policy}, form, _print)
     raise SystemExit(1 if any(check["status"] == "fail" for check in checks) else 0)
 
@@ -58,9 +58,10 @@ def run(found: Facts, cluster: Cluster, names: tuple[str, ...] = ()) -> list[Jso
     return [{"name": name, **CHECKS[name](found, cluster)._asdict()} for name in names or CHECKS]
 
 
-async def _gather(source: Source) -> Facts:
+async def _gather(source: Source, cluster: Cluster) -> Facts:
+    mirrored = {pod.namespace for pod in cluster.pods.items.values() if pod.resources.mirrored}
     async with calls.connect(source.kubeconfig, source.context) as api:
-        return await facts.gather(api, source.namespace)
+        return await facts.gather(api, source.namespace, mirrored)
 
 
 def _print(report: Json, wide: bool) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import tempfile
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,23 +18,26 @@ from extender.cache.cluster import Cluster
 from extender.cli import files, options, running
 from extender.cli.options import Address
 from extender.cli.running import Job
-from extender.controllers import reloading
+from extender.controllers import late_autoscalers, reloading
 from extender.kube import api as calls
 from extender.kube import discovery, permissions
 from extender.kube.api import Api
 from extender.kube.discovery import Permission, Server
+from extender.kube.errors import ApiError
 from extender.kube.informer import Informer
 from extender.kube.readiness import Readiness
 from extender.telemetry import logs, probes
 from extender.telemetry.metrics import WebhookMetrics
 from extender.tls import RotatingContext, TlsFiles
 from extender.webhook import app, rotation
-from extender.webhook.cache import AdmissionCache
+from extender.webhook.cache import FETCHED, AdmissionCache
 from extender.webhook.mutate import Mutator, Options
 from extender.webhook.scheduler_lease import SchedulerLease
+from policy.admission.autoscalers import VPA
 from policy.admission.routing import Routing
 from policy.config.settings import Policy
-from policy.model import features, kinds
+from policy.model import features, fields
+from policy.model.kinds import Kind
 
 log = structlog.get_logger()
 
@@ -108,7 +112,8 @@ async def run(settings: Settings, policy: Policy) -> None:
     running.freeze_survivors_of_slow_collections()
     async with calls.connect(settings.kubeconfig, settings.context) as api, AsyncExitStack() as stack:
         api.waits_when_throttled = False
-        cache, readiness = AdmissionCache(api, Cluster(policy)), Readiness()
+        cache = AdmissionCache(api, Cluster(policy))
+        readiness = Readiness(caught_up=0)  # Every replica works, and none has earlier binds to wait for.
         metrics = WebhookMetrics(lambda: not readiness.cache_problem())
 
         keeper: rotation.CertificateKeeper | None = None
@@ -154,10 +159,13 @@ async def run(settings: Settings, policy: Policy) -> None:
         mutating = probes.add_to(app.mutating_app(mutator), unreadiness)
         await running.listen(stack, mutating, settings.listen, certificates.listening if certificates else None)
 
+        served = _Served(api, latest)
+        await discovery.patiently(served.ask)
         readiness.informers = [
-            Informer(api, kind, sink, partial(server.path, kind)) for kind, sink in cache.sinks.items()
+            Informer(api, kind, sink, partial(served.path, kind)) for kind, sink in cache.sinks.items()
         ]
-        jobs += [api.keep_fresh(), _follow(latest), *(informer.run() for informer in readiness.informers)]
+        jobs += [api.keep_fresh(), served.follow(), *(informer.run() for informer in readiness.informers)]
+        jobs.append(late_autoscalers.run(api, cache.autoscalers, readiness, reports=not settings.options.observe))
         if settings.policy_file:
             load = partial(files.read_policy, settings.policy_file)
             jobs.append(reloading.follow_policy(Path(settings.policy_file), load, cache.cluster, readiness, metrics))
@@ -166,14 +174,33 @@ async def run(settings: Settings, policy: Policy) -> None:
             log.info("stopping")
 
 
-async def _follow(latest: discovery.Discovery) -> None:
-    while True:
-        await latest.refreshed()
+@dataclass
+class _Served:
+    """Where the API server serves each kind. A VPA's definition may come and go while we run."""
+
+    api: Api
+    latest: discovery.Discovery
+    has_vpa: bool = False
+
+    def path(self, kind: Kind) -> str | None:
+        return self.latest.path(kind) if self.has_vpa or kind is not VPA else None
+
+    async def ask(self) -> None:
+        listed = fields.sections(await self.api.find(f"/apis/{VPA.group}/{VPA.version}") or {}, "resources")
+        self.has_vpa = any(resource.get("name") == VPA.plural for resource in listed)
+
+    async def follow(self) -> None:
+        while True:
+            await self.latest.refreshed()
+            with suppress(ApiError):
+                await self.ask()
 
 
 async def _check_permissions(api: Api, settings: Settings, cache: AdmissionCache, server: Server) -> None:
     needed = permissions.to_watch(cache.sinks, server, None)
-    needed += [Permission("get", kind.group, kind.plural) for kind in cache.sinks if kind is not kinds.SLICE]
+    needed += [Permission("get", kind.group, kind.plural) for kind in FETCHED]
+    if not settings.options.observe:
+        needed += [Permission("list", "", "pods"), Permission("create", "", "events")]
     if settings.tls_secret and settings.configuration:
         for verb in ("get", "patch"):
             needed.append(Permission(verb, "", rotation.SECRET.plural, api.namespace, settings.tls_secret))

@@ -1,6 +1,7 @@
 """Reads what an install looks like from outside. It only ever sends GET."""
 
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -8,13 +9,17 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from extender.kube import api as calls
-from extender.kube import installation, listing
+from extender.kube import installation, listing, scales
 from extender.kube.api import Api
 from extender.kube.errors import ApiError
 from extender.kube.installation import NAME, Installation
 from extender.kube.lease import LEASE
-from policy.model import documents, fields, kinds, workloads
+from policy.admission import autoscalers
+from policy.admission.autoscalers import PodAutoscaler
+from policy.model import documents, fields, kinds, label_selectors, workloads
 from policy.model.fields import Json, Malformed
+from policy.model.kinds import Kind
+from policy.model.matching import Selector
 
 _WEBHOOK = f"{NAME}-webhook"
 _CONFIGURATION = f"/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/zz-{NAME}"
@@ -45,9 +50,11 @@ class Facts:
     """The API server's answer to /version."""
     kueue: Json = field(default_factory=dict)
     """Kueue's Configuration."""
+    pod_autoscalers: dict[PodAutoscaler, Selector] = field(default_factory=dict)
+    """The HPAs and VPAs that read requests, in namespaces with mirrored pods, each with its target's selector."""
 
 
-async def gather(api: Api, namespace: str | None) -> Facts:
+async def gather(api: Api, namespace: str | None, mirrored_namespaces: Collection[str]) -> Facts:
     installed = await installation.find(api, namespace)
     facts = Facts(installed, time.time(), await _metrics(api, "/metrics", "kubernetes_feature_enabled"))
     await _find_leader(api, facts)
@@ -66,6 +73,11 @@ async def gather(api: Api, namespace: str | None) -> Facts:
             image = fields.text(container, "image")
             facts.autoscalers += [container] if "cluster-autoscaler" in image or "karpenter" in image else []
             facts.kueue = facts.kueue or (await _kueue_configuration(api, namespace, spec) if "kueue" in image else {})
+    for kind in autoscalers.KINDS.values() if mirrored_namespaces else ():
+        for found in map(kind.parse, await _items(api, kind)):
+            if found.resources and found.namespace in mirrored_namespaces:
+                with suppress(Malformed):
+                    facts.pod_autoscalers[found] = label_selectors.parse(await scales.selector_of(api, found))
     return facts
 
 
@@ -109,16 +121,18 @@ async def _probe_webhook(api: Api, namespace: str) -> str:
 
 async def _deployments(api: Api) -> list[tuple[str, Json]]:
     """The namespace and the pod spec of each."""
-    found = []
+    pods = (workloads.pod_of(raw | {"kind": "Deployment"}) for raw in await _items(api, workloads.DEPLOYMENT))
+    return [(pod["metadata"]["namespace"], pod["spec"]) for pod in pods]
+
+
+async def _items(api: Api, kind: Kind) -> list[Json]:
+    """Empty if the kind is not served, or we may not list it."""
     try:
-        async for page in listing.pages(api, calls.path(workloads.DEPLOYMENT)):
-            for deployment in fields.sections(page, "items"):
-                pod = workloads.pod_of(deployment | {"kind": "Deployment"})
-                found.append((pod["metadata"]["namespace"], pod["spec"]))
+        return [raw async for page in listing.pages(api, calls.path(kind)) for raw in fields.sections(page, "items")]
     except ApiError as error:
-        if error.status != 403:
+        if error.status not in (403, 404):
             raise
-    return found
+        return []
 
 
 async def _kueue_configuration(api: Api, namespace: str, spec: Json) -> Json:

@@ -1,4 +1,4 @@
-"""The checks on our own pods and settings, and on the autoscalers'."""
+"""The checks on our own pods and settings."""
 
 import re
 from collections.abc import Iterator
@@ -8,8 +8,9 @@ from extender.cache.cluster import Cluster
 from extender.doctor.facts import Facts
 from extender.doctor.finding import Finding
 from policy.config import settings
-from policy.model import documents, features, fields, quantity
+from policy.model import documents, features, fields
 from policy.model.fields import Json, Malformed
+from policy.queue import backoff
 
 SHARED_GATES = [
     "DRAAdminAccess",
@@ -24,23 +25,30 @@ SHARED_GATES = [
     "DRAPartitionableDevices",
     "DRAPrioritizedList",
     "DRAWorkloadResourceClaims",
+    "GangScheduling",
     "GenericWorkload",
     "PodLevelResources",
+    "TopologyAwareWorkloadScheduling",
+    "WorkloadAwarePreemption",
 ]
 """The gates that the API server and the scheduler both act on."""
 _OFF_IN_BETA = {"DRADeviceTaintRules", "DRAWorkloadResourceClaims", "GenericWorkload"}
+_HARMLESS_IF_ON = {"GangScheduling"}
+"""The chart turns these on wherever gangs are served, and the API server need not have them."""
+_BACKOFF_GATE = backoff.FEATURE_GATES.partition("=")[0]
 _UNTRIED_SECONDS = 60
-_TRUE = ("true", "t", "1")
+TRUE = ("true", "t", "1")
 
 
 def versions(facts: Facts, cluster: Cluster) -> Finding:
     server = f"The API server is 1.{cluster.minor}"
     if not features.of(cluster.minor).is_supported:
-        return Finding("warn", f"{server}, which is newer than dra-extender.", "Upgrade dra-extender.")
+        message = f"{server}, which is newer than dra-extender. Claims are still counted."
+        return Finding("warn", message, "Upgrade dra-extender.")
     tag = re.search(r":v?1\.([0-9]+)[^/]*$", fields.text(_scheduler(facts), "image"))
     if not tag:
         return Finding("ok", f"{server}. The scheduler's image does not show its version.")
-    emulated = re.search(r"1\.([0-9]+)", _flag(_scheduler(facts), "emulated-version"))
+    emulated = re.search(r"1\.([0-9]+)", flag(_scheduler(facts), "emulated-version"))
     if not (lag := cluster.minor - int((emulated or tag)[1])):
         return Finding("ok", f"{server}, as is the scheduler.")
     if not emulated and tag[1] == fields.text(facts.version, "minor").rstrip("+"):
@@ -56,24 +64,31 @@ def gates(facts: Facts, cluster: Cluster) -> Finding:
         return Finding(
             "warn", "The gates could not be compared.", "Run this as a user who may get /metrics and our pods."
         )
-    pairs = (pair.partition("=") for pair in _flag(_scheduler(facts), "feature-gates").split(","))
-    given = {name.strip(): value.strip().lower() in _TRUE for name, _, value in pairs}
-    wrong = {}
+    pairs = (pair.partition("=") for pair in flag(_scheduler(facts), "feature-gates").split(","))
+    given = {name.strip(): value.strip().lower() in TRUE for name, _, value in pairs}
+    wrong, stages = {}, {}
     for sample in facts.server_metrics:
-        name, stage = sample.labels.get("name", ""), sample.labels.get("stage")
-        default = stage != "ALPHA" and not (stage == "BETA" and name in _OFF_IN_BETA)
-        if name in SHARED_GATES and given.get(name, default) != bool(sample.value):
+        name = sample.labels.get("name", "")
+        stage = stages[name] = sample.labels.get("stage")
+        on = given.get(name, stage != "ALPHA" and not (stage == "BETA" and name in _OFF_IN_BETA))
+        if name in SHARED_GATES and on != bool(sample.value) and not (on and name in _HARMLESS_IF_ON):
             wrong[name] = str(bool(sample.value)).lower()
-    if not wrong:
-        return Finding("ok", "The scheduler's gates agree with the API server's.")
-    fix = "Set " + ", ".join(f"scheduler.featureGates.{name}={value}" for name, value in wrong.items()) + "."
-    return Finding(
-        "fail", f"The scheduler and the API server differ on {', '.join(wrong)}, so pods may stay Pending.", fix
-    )
+    if wrong:
+        fix = "Set " + ", ".join(f"scheduler.featureGates.{name}={value}" for name, value in wrong.items()) + "."
+        sure = features.of(cluster.minor).is_supported  # We can only guess at a newer version's defaults.
+        differ = f"{'differ' if sure else 'may differ'} on {', '.join(wrong)}"
+        return Finding(
+            "fail" if sure else "warn", f"The scheduler and the API server {differ}, so pods may stay Pending.", fix
+        )
+    # A gate that has left beta is locked, and a scheduler that is given its other value does not start.
+    if stages.get(_BACKOFF_GATE) == "BETA" and given.get(_BACKOFF_GATE, True):
+        fix = f"Set scheduler.featureGates.{backoff.FEATURE_GATES}."
+        return Finding("warn", f"With {_BACKOFF_GATE} on, the scheduler retries waiting pods without pause.", fix)
+    return Finding("ok", "The scheduler's gates agree with the API server's.")
 
 
 def leader(facts: Facts, cluster: Cluster) -> Finding:
-    if _is_webhook_only(facts):
+    if is_webhook_only(facts):
         return Finding("ok", "Only the webhook is installed.")
     spec, namespace = fields.section(facts.lease, "spec"), facts.installed.namespace
     look = f"Look at `kubectl -n {namespace} get pods`, and at their logs."
@@ -90,9 +105,9 @@ def leader(facts: Facts, cluster: Cluster) -> Finding:
 
 
 def calls(facts: Facts, cluster: Cluster) -> Finding:
-    if _is_webhook_only(facts):
+    if is_webhook_only(facts):
         return Finding("ok", "Only the webhook is installed.")
-    name, config = _scheduler_name(facts), _scheduler_config(facts)
+    name, config = scheduler_name(facts), _scheduler_config(facts)
     if config and not config.get("extenders"):
         return Finding("fail", "The scheduler runs without the extender.", "Set extender.enabled=true.")
     if waiting := sorted(_untried(facts, cluster, name)):
@@ -115,7 +130,9 @@ def calls(facts: Facts, cluster: Cluster) -> Finding:
 def webhook(facts: Facts, cluster: Cluster) -> Finding:
     if not facts.webhook:
         return Finding(
-            "warn", "There is no webhook, so autoscalers and quota see no claims.", "Set webhook.enabled=true."
+            "warn",
+            "There is no webhook, so autoscalers and quota see no claims.",
+            "Set webhook.enabled=true and webhook.route=all.",
         )
     look = f"Look at the pods of the Deployment {facts.installed.namespace}/dra-extender-webhook, and at their logs."
     if not all(
@@ -132,8 +149,11 @@ def webhook(facts: Facts, cluster: Cluster) -> Finding:
 def routing(facts: Facts, cluster: Cluster) -> Finding:
     """Pods that the system or we ourselves run have priorities of their own, and say nothing about the users'."""
     containers = fields.sections(fields.section(facts.webhook_pod, "spec"), "containers")
-    if not (containers and _flag(containers[0], "scheduler-name")):
+    if not (containers and flag(containers[0], "scheduler-name")):
         return Finding("ok", "The webhook routes no pods.")
+    if "--observe" in fields.texts(containers[0], "args"):
+        fix = "Set extender.observe=false and webhook.observe=false."
+        return Finding("warn", "The webhook only observes, so it routes and mirrors no pod.", fix)
     if "--route-all" in fields.texts(containers[0], "args"):
         return Finding("ok", "All new pods go to our scheduler.")
     pods = (pod for pod in cluster.pods.items.values() if not (pod.finished or pod.attributes.daemon))
@@ -155,35 +175,15 @@ def policy(facts: Facts, cluster: Cluster) -> Finding:
     except Malformed as error:
         fix = "Correct the chart's `policy` value before a pod restarts, as the extender will not start with it."
         return Finding("fail", f"The installed policy is bad: {error}", fix)
+    packed, publishing = cluster.policy.packed_drivers, {pool.driver for pool in cluster.inventory.pools}
+    if packed and not packed & publishing:
+        message = f"scoring.pack names only drivers that publish no devices here: {', '.join(sorted(packed))}."
+        others = f", such as {', '.join(sorted(publishing))}" if publishing else ", or install one of those"
+        return Finding("warn", message, f"Put your GPUs' driver in policy.scoring.pack{others}.")
     return Finding("ok", "The installed policy is valid.")
 
 
-def autoscalers(facts: Facts, cluster: Cluster) -> Finding:
-    name = _scheduler_name(facts)
-    for container in facts.autoscalers:
-        allowed = _flag(container, "allowed-scheduler-names")
-        if allowed and name not in allowed.split(",") and not _is_webhook_only(facts):
-            fix = f"Add {name} to its --allowed-scheduler-names."
-            return Finding("fail", "cluster-autoscaler cannot see our pods, and may remove their nodes.", fix)
-        variables = {item.get("name"): item.get("value") for item in fields.sections(container, "env")}
-        ignores = _flag(container, "ignore-dra-requests") or variables.get("IGNORE_DRA_REQUESTS") or "true"
-        if "karpenter" in fields.text(container, "image") and ignores.lower() in _TRUE:
-            return Finding("warn", "Karpenter skips every pod that has claims.", "Give it IGNORE_DRA_REQUESTS=false.")
-    return Finding("ok", f"Found {len(facts.autoscalers)} autoscalers in the cluster, and no setting that defeats us.")
-
-
-def kueue(facts: Facts, cluster: Cluster) -> Finding:
-    if not facts.kueue:
-        return Finding("ok", "No configuration of Kueue was found.")
-    for mapping in fields.sections(fields.section(facts.kueue, "resources"), "deviceClassMappings"):
-        if facts.webhook and quantity.is_compute(name := fields.text(mapping, "name")):
-            classes = ", ".join(fields.texts(mapping, "deviceClassNames"))
-            message = f"Kueue maps {classes} to {name}, and also reads our figure, so it charges mirrored pods twice."
-            return Finding("warn", message, f"In its deviceClassMappings, use a name other than {name}.")
-    return Finding("ok", "Kueue charges no claim twice.")
-
-
-def _is_webhook_only(facts: Facts) -> bool:
+def is_webhook_only(facts: Facts) -> bool:
     return bool(facts.webhook) and not facts.installed.self_managed and "scheduler.yaml" not in facts.installed.config
 
 
@@ -197,14 +197,14 @@ def _scheduler_config(facts: Facts) -> Json:
     return fields.section({"scheduler.yaml": next(iter(found), None)}, "scheduler.yaml")
 
 
-def _scheduler_name(facts: Facts) -> str:
+def scheduler_name(facts: Facts) -> str:
     profile = next(iter(fields.sections(_scheduler_config(facts), "profiles")), {})
     return fields.text(profile, "schedulerName") or (
         "default-scheduler" if facts.installed.self_managed else "dra-extender"
     )
 
 
-def _flag(container: Json, name: str) -> str:
+def flag(container: Json, name: str) -> str:
     """Its values, joined by commas if it is repeated."""
     line = " ".join(fields.texts(container, "command") + fields.texts(container, "args"))
     return ",".join(re.findall(rf"--{name}[= ](\S+)", line))

@@ -29,7 +29,8 @@ def hidden_claims(facts: Facts, cluster: Cluster) -> Finding:
         message = (
             f"The claims of {len(pods)} pods, such as {pods[0]}, are hidden from autoscalers and other schedulers."
         )
-        return Finding("warn", message, "With the webhook on, make them again. `nodes -o wide` lists them.")
+        fix = "With the webhook on, make them again, unless an autoscaler sizes them. `nodes -o wide` lists them."
+        return Finding("warn", message, fix)
     return Finding("ok", "No claim is hidden.")
 
 

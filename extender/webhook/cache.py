@@ -5,7 +5,8 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from extender.cache.cluster import Cluster
-from extender.cache.store import Store
+from extender.cache.pod_autoscalers import PodAutoscalers
+from extender.cache.store import Store, link
 from extender.kube import api as calls
 from extender.kube.api import Api
 from extender.kube.listing import Sink
@@ -15,6 +16,7 @@ from policy.model import fields, kinds
 from policy.model.claims import Claim, ClaimKey
 from policy.model.fields import Json
 from policy.model.kinds import Kind
+from policy.model.limits import Quota
 from policy.model.slices import Slice
 
 _LATE_SECONDS = 0.25
@@ -28,6 +30,8 @@ def _parse_namespace(raw: Json) -> bool:
 
 NAMESPACE = Kind("Namespace", "", "namespaces", kinds.NODE.key, _parse_namespace)
 """All that is kept of one is whether it opts out."""
+FETCHED = (NAMESPACE, kinds.CLASS, kinds.TEMPLATE, kinds.CLAIM)
+"""The kinds that `get` asks the API server for."""
 
 
 class _NamedClaims:
@@ -44,7 +48,7 @@ class _NamedClaims:
 
 
 class AdmissionCache:
-    """Namespaces, classes, slices, templates and named claims."""
+    """Namespaces, classes, slices, templates, named claims, quotas and pod autoscalers."""
 
     def __init__(self, api: Api, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -53,6 +57,9 @@ class AdmissionCache:
         self._stores |= {
             kind: cluster.stores[kind.name] for kind in (kinds.CLASS, kinds.SLICE, kinds.TEMPLATE, kinds.CLAIM)
         }
+        self.autoscalers = PodAutoscalers()
+        self._quotas: Store[tuple[str, str], Quota] = Store(self._quota_changed)
+        self._quota_names: dict[str, set[str]] = {}
         self._slice_changes = 0
         self._indexed = cluster.generation
         self._by_node: dict[str, tuple[DeviceSet, ...]] = {}
@@ -62,7 +69,11 @@ class AdmissionCache:
 
     @property
     def sinks(self) -> dict[Kind, Sink]:
-        return {**self._stores, kinds.CLAIM: _NamedClaims(self.cluster.claims)}
+        claims = _NamedClaims(self.cluster.claims)
+        return {**self._stores, kinds.CLAIM: claims, kinds.QUOTA: self._quotas, **self.autoscalers.stores}
+
+    def quotas_of(self, namespace: str) -> list[Quota]:
+        return [self._quotas.items[namespace, name] for name in sorted(self._quota_names.get(namespace, ()))]
 
     @property
     def generation(self) -> Hashable:
@@ -94,6 +105,10 @@ class AdmissionCache:
                 break
             await asyncio.sleep(_POLL_SECONDS)
         return items.get(key)
+
+    def _quota_changed(self, old: Quota | None, new: Quota | None) -> None:
+        if changed := new or old:
+            link(self._quota_names, changed.namespace, changed.name, present=bool(new))
 
     def _slice_changed(self, old: Slice | None, new: Slice | None) -> None:
         """One slice of a newer generation hides the rest of its pool, on whatever nodes."""

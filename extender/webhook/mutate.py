@@ -15,10 +15,10 @@ from extender.kube.readiness import Readiness
 from extender.telemetry.metrics import WebhookMetrics
 from extender.webhook.cache import NAMESPACE, AdmissionCache
 from extender.webhook.pricing import ClaimPricer
-from policy.admission import mirroring, routing
+from policy.admission import autoscalers, mirroring, routing
 from policy.admission.doubts import Cause, Doubt
 from policy.admission.routing import Routing
-from policy.model import fields, pods
+from policy.model import fields, pod_resources, pods
 from policy.model.fields import Json, Malformed
 from policy.model.pod_resources import MARK
 from policy.model.pods import Pod
@@ -130,9 +130,18 @@ class Mutator:
             raise Doubt(Cause.STALE, problem)
         if await self.cache.get(NAMESPACE, pod.namespace):
             return raw
+        owner = autoscalers.controller_of(raw)
+        until = self.cache.autoscalers.expected_until(pod.namespace, owner)
         cost = await self._pricer.cost(pod)
         gate, policy = self.options.gate or self.cache.publishes_mappings, self.cache.cluster.policy
-        return mirroring.mirrored(raw, cost, gate, policy.mirrors_guaranteed, self.defaults_pod_limits())
+        mirrored = mirroring.mirrored(raw, cost, gate, policy.mirrors_guaranteed, self.defaults_pod_limits())
+        if mirrored is raw or mirroring.opts_in(pod.attributes.labels):
+            return mirrored
+        mirroring.check_quotas(pod, cost, self.cache.quotas_of(pod.namespace))
+        resources = pod_resources.parse_resources(mirrored["spec"], mirrored=True)
+        if misled := await self.cache.autoscalers.misled(pod, owner, resources, until):
+            raise Doubt(Cause.AUTOSCALED, f"the {misled} sizes it by its requests, and would misread them")
+        return mirrored
 
 
 def _parse(raw: Json, namespace: str) -> Pod:

@@ -1,14 +1,23 @@
 """Writes what a pod's claims cost into `spec.resources`, where the rest of the cluster will count it."""
 
+from collections.abc import Iterable
+
+from policy.accounting import quota
+from policy.admission.autoscalers import PodAutoscaler
 from policy.admission.doubts import Cause, Doubt
 from policy.admission.least_cost import ClaimsCost
 from policy.model import fields, pod_resources, quantity
 from policy.model.fields import Json
+from policy.model.limits import Quota
 from policy.model.pod_resources import MARK, PodResources
+from policy.model.pods import Pod
 from policy.model.quantity import MILLI, NANO, Amounts
 
-OPT_OUT = "dra-extender/mirror"
-"""The label that, set to "false" on a pod or its namespace, leaves the pod's resources alone."""
+LABEL = "dra-extender/mirror"
+"""Set to "false" on a pod or its namespace, it leaves the pod's resources alone.
+
+Set to "true" on a pod, it has the pod mirrored whatever an autoscaler or a quota then makes of it.
+"""
 _PARTS = ("requests", "limits")
 _QOS_RESOURCES = ("cpu", "memory")
 _MAX_AMOUNT = (2**63 - 1) * MILLI
@@ -16,7 +25,33 @@ _MAX_AMOUNT = (2**63 - 1) * MILLI
 
 
 def opts_out(labels: Json) -> bool:
-    return str(labels.get(OPT_OUT)).lower() == "false"
+    return str(labels.get(LABEL)).lower() == "false"
+
+
+def opts_in(labels: Json) -> bool:
+    return str(labels.get(LABEL)).lower() == "true"
+
+
+def misleads(pod: Pod, autoscaler: PodAutoscaler) -> bool:
+    """True for a live pod whose figure misleads an autoscaler that sizes it, unless its author asked for that."""
+    return not (pod.finished or pod.terminating or opts_in(pod.attributes.labels)) and autoscaler.is_misled_by(
+        pod.resources
+    )
+
+
+def check_quotas(pod: Pod, cost: ClaimsCost, quotas: Iterable[Quota]) -> None:
+    """Raises a Doubt if pod-level values would get the pod past a quota that refuses it.
+
+    A quota on CPU or memory insists that every container states that value, but not once the pod has any pod-level
+    value (`Constraints` in quota/v1/evaluator/core/pods.go). Our figure makes up only for a request that claims raise.
+    """
+    for found in (found for found in quotas if quota.covers(found, pod)):
+        for key in found.hard:
+            part, _, name = key.rpartition(".")
+            if name not in _QOS_RESOURCES or part not in ("", *_PARTS) or (part != "limits" and name in cost.least):
+                continue
+            if any(name not in (c.limits if part == "limits" else c.requests) for c in pod.resources.containers):
+                raise Doubt(Cause.QUOTA, f"the ResourceQuota {found.name} needs every container to state {key}")
 
 
 def unmirrored(pod: Json) -> Json:

@@ -1,6 +1,8 @@
-"""Whoever reaches bind can place any pod."""
+"""Whoever reaches bind can place any pod, and anyone in the cluster can reach the metrics."""
 
+import re
 import ssl
+from itertools import product
 
 import aiohttp
 import pytest
@@ -9,7 +11,9 @@ import yaml
 from click.testing import CliRunner
 
 from extender.cli.main import main
+from extender.sandbox import objects
 from extender.sandbox.client import until
+from tests.support.cluster import GPU
 
 
 class Pki:
@@ -66,6 +70,27 @@ async def test_mutual_tls_with_the_real_scheduler_and_rotation(cluster, tmp_path
 async def test_beyond_loopback_it_refuses_to_start_without_tls_or_the_insecure_flag(cluster, address):
     code, _, error = await cluster.cli("serve", f"--listen={address}")
     assert (code, "--insecure-listen" in error) == (2, True)
+
+
+@pytest.mark.gates("health")
+async def test_the_metrics_port_shows_nothing_that_a_tenant_has_named(cluster):
+    await cluster.cpu_nodes("n1", cpus=4)
+    await cluster.gpu_node("n2")
+    await cluster.start()
+    await cluster.start_webhook("--scheduler-name=dra-extender", namespace="")
+    await cluster.create(objects.claim("private-claim", objects.request(GPU), namespace="team"))
+    private = {"namespace": "team", "labels": {"private": "private"}}
+    await cluster.report(await cluster.place("private-pod", claims=["private-claim"], **private), "Unhealthy")
+    await cluster.add("private-waiting", 99, claimed=1, **private)
+    await cluster.rejected("private-waiting", "", "team")
+    await cluster.add("private-missing", templates=["private-template"], **private)
+    await cluster.add("private-other", 1, scheduler="private-scheduler", nodeName="n1", **private)
+    extender = cluster.extenders[0]
+    await cluster.reaches("node_requested", 1, extender, node="n1", resource="cpu")
+    await cluster.reaches("broken_device", 1, extender)
+    for process, page in product(cluster.extenders, ("metrics", "readyz", "healthz")):
+        async with cluster.http.get(f"{process.metrics_url}/{page}") as response:
+            assert re.findall(".*(?:private|team).*", await response.text()) == []
 
 
 async def test_the_metrics_port_serves_no_verb(cluster):

@@ -52,3 +52,19 @@ class Admitter:
 def container(name, requests=None, limits=None, claims=(), **more):
     resources = {"requests": requests or {}, "limits": limits or {}, "claims": [{"name": claim} for claim in claims]}
     return {"name": name, "image": objects.IMAGE, "resources": resources, **more}
+
+
+def utilisation(resource):
+    target = {"type": "Utilization", "averageUtilization": 80}
+    return {"type": "Resource", "resource": {"name": resource, "target": target}}
+
+
+def hpa(*metrics, name="web", namespace="default", **target):
+    """It sizes the Deployment of its own name, unless `target` says otherwise."""
+    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": name} | target
+    return {
+        "apiVersion": "autoscaling/v2",
+        "kind": "HorizontalPodAutoscaler",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": {"scaleTargetRef": target, "maxReplicas": 10, "metrics": list(metrics)},
+    }

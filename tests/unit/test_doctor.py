@@ -16,14 +16,14 @@ CALLING = "profiles: [{schedulerName: ours}]\nextenders: [{}]"
 WEBHOOK = {"webhooks": [{"clientConfig": {"caBundle": "eA=="}}]}
 
 
-def finding(check, config=CALLING, pod=None, pods=(), made=(), minor=37, **facts):
-    cluster = Cluster(settings.parse_policy(), minor=minor)
+def finding(check, config=CALLING, pod=None, pods=(), made=(), minor=37, policy="version: 1", **facts):
+    cluster = Cluster(settings.parse_policy(policy.encode()), minor=minor)
     for raw in made:
         kind = kinds.BY_NAME[raw["kind"]]
         cluster.stores[kind.name].put(kind.key(raw["metadata"]), kind.parse(raw))
     for parsed in map(kinds.POD.parse, [pod] if pod else pods):
         cluster.pods.put(parsed.uid, parsed)
-    installed = Installation("home", {"scheduler.yaml": config} if config else {})
+    installed = Installation("home", {"scheduler.yaml": config, "policy.yaml": policy} if config else {})
     (found,) = doctor.run(Facts(installed, 1000, **facts), cluster, (check,))
     return found["status"], found["message"] + found["fix"]
 
@@ -72,6 +72,7 @@ def test_karpenter_must_not_ignore_claims(value, status):
         (["--scheduler-name=ours"], "team", "warn"),
         (["--scheduler-name=ours"], "kube-system", "ok"),
         (["--scheduler-name=ours", "--route-all"], "team", "ok"),
+        (["--scheduler-name=ours", "--route-all", "--observe"], "team", "warn"),
         ([], "team", "ok"),
     ],
 )
@@ -111,6 +112,36 @@ def test_devices_that_are_broken_or_held_twice(offline):
 
 def scheduler(tag, *args):
     return {"spec": {"containers": [{"name": "kube-scheduler", "image": f"kube-scheduler:{tag}", "args": list(args)}]}}
+
+
+@pytest.mark.parametrize(
+    ("minor", "gate", "stage", "on_server", "given", "status"),
+    [
+        (36, "GangScheduling", "ALPHA", 1, "", "fail"),
+        (36, "GangScheduling", "ALPHA", 1, "true", "ok"),
+        (36, "GangScheduling", "ALPHA", 0, "true", "ok"),
+        (36, "WorkloadAwarePreemption", "ALPHA", 1, "", "fail"),
+        (37, "DRANodeAllocatableResources", "BETA", 0, "", "fail"),
+        (38, "DRANodeAllocatableResources", "BETA", 0, "", "warn"),
+        (37, "SchedulerPopFromBackoffQ", "BETA", 1, "false", "ok"),
+        (38, "SchedulerPopFromBackoffQ", "BETA", 1, "", "warn"),
+        (38, "SchedulerPopFromBackoffQ", "", 1, "", "ok"),
+    ],
+)
+def test_the_schedulers_gates(minor, gate, stage, on_server, given, status):
+    samples = [Sample("kubernetes_feature_enabled", {"name": gate, "stage": stage}, on_server)]
+    pod = scheduler(f"v1.{minor}.0", *([f"--feature-gates={gate}={given}"] if given else []))
+    assert finding("gates", minor=minor, server_metrics=samples, scheduler=pod)[0] == status
+
+
+def test_a_newer_kubernetes_is_only_a_warning():
+    assert finding("versions", minor=40, scheduler=scheduler("v1.37.0"))[0] == "warn"
+
+
+@pytest.mark.parametrize(("pack", "status"), [("[]", "ok"), (f"[a.io, {DRIVER}]", "ok"), ("[a.io, b.io]", "warn")])
+def test_packing_needs_a_driver_that_publishes_devices(pack, status):
+    found, said = finding("policy", made=held("Healthy"), policy=f"version: 1\nscoring: {{pack: {pack}}}")
+    assert (found, DRIVER in said) == (status, status == "warn")
 
 
 def test_two_gates_are_off_although_they_are_beta():

@@ -25,6 +25,9 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [csidrivers, csinodes, storageclasses], verbs: [list]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
+  - {apiGroups: [autoscaling.k8s.io], resources: [verticalpodautoscalers], verbs: [list]}
+  - {apiGroups: ["*"], resources: ["*/scale"], verbs: [get]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [dra-extender, kueue-manager-config], verbs: [get]}
   - {apiGroups: [""], resources: [services/proxy], resourceNames: ["https:dra-extender-webhook:443"], verbs: [get]}
