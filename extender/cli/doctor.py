@@ -1,6 +1,7 @@
 """`doctor`: checks an install from end to end."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -9,13 +10,14 @@ from extender.analysis.snapshot import Wanted
 from extender.cache.cluster import Cluster
 from extender.cli import options, output
 from extender.cli.snapshot import Source
-from extender.doctor import facts, install_checks, ledger_checks, neighbour_checks
+from extender.doctor import facts, gang_checks, install_checks, ledger_checks, neighbour_checks
 from extender.doctor.facts import Facts
+from extender.doctor.finding import Finding
 from extender.kube import api as calls
 from policy.model import kinds
 from policy.model.fields import Json
 
-CHECKS = {
+CHECKS: dict[str, Callable[[Facts, Cluster], Finding]] = {
     "versions": install_checks.versions,
     "gates": install_checks.gates,
     "leader": install_checks.leader,
@@ -31,6 +33,7 @@ CHECKS = {
     "health-sources": ledger_checks.health_sources,
     "autoscalers": neighbour_checks.autoscalers,
     "kueue": neighbour_checks.kueue,
+    "gangs": lambda found, cluster: gang_checks.check(found.gang_kinds, cluster),
     "known-bugs": ledger_checks.known_bugs,
 }
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from extender.doctor import gang_checks
+from extender.doctor.gang_checks import GangKinds
 from extender.kube import api as calls
 from extender.kube import installation, listing, scales
 from extender.kube.api import Api
@@ -52,6 +54,7 @@ class Facts:
     """Kueue's Configuration."""
     pod_autoscalers: dict[PodAutoscaler, Selector] = field(default_factory=dict)
     """The HPAs and VPAs that read requests, in namespaces with mirrored pods, each with its target's selector."""
+    gang_kinds: GangKinds = field(default_factory=GangKinds)
 
 
 async def gather(api: Api, namespace: str | None, mirrored_namespaces: Collection[str]) -> Facts:
@@ -68,6 +71,7 @@ async def gather(api: Api, namespace: str | None, mirrored_namespaces: Collectio
         deployment = await installation.readable(api, calls.path(workloads.DEPLOYMENT, installed.namespace, _WEBHOOK))
         facts.webhook_pod = fields.section(fields.section(deployment, "spec"), "template")
     facts.version = await api.get("/version")
+    facts.gang_kinds = await gang_checks.gather(api)
     for namespace, spec in await _deployments(api):
         for container in fields.sections(spec, "containers"):
             image = fields.text(container, "image")

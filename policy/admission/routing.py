@@ -2,13 +2,11 @@
 
 from typing import NamedTuple
 
-from policy.model import fields, matching
+from policy.model import fields, gang_declarations, matching
 from policy.model.fields import Json
 from policy.model.matching import Taint
 
 DEFAULT_SCHEDULER = "default-scheduler"
-_GROUP_FIELDS = ("schedulingGroup", "workloadRef")
-"""How a pod names its PodGroup from 1.36, and in 1.35."""
 
 
 class Routing(NamedTuple):
@@ -25,11 +23,11 @@ def routed(pod: Json, routing: Routing, has_claims: bool, live: bool = True) -> 
     """A pod that names another scheduler, or a node, is returned as it is.
 
     Unless our scheduler is `live`, a pod is diverted: it gets only the toleration. A gang starts only if one
-    scheduler has all of it, so a PodGroup's members are always routed, with claims or without.
+    scheduler has all of it, so a pod that may be a member is always routed, with claims or without.
     """
     spec = fields.section(pod, "spec")
     named = fields.text(spec, "schedulerName") or DEFAULT_SCHEDULER
-    grouped = any(spec.get(key) for key in _GROUP_FIELDS)
+    grouped = gang_declarations.may_be_member(pod)
     wanted = named == routing.scheduler or (
         named == DEFAULT_SCHEDULER and (has_claims or grouped or routing.everything)
     )

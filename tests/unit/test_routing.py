@@ -2,10 +2,10 @@
 
 import pytest
 
-from extender.sandbox import objects
 from policy.admission import liveness
 from policy.admission.liveness import Renewal
 from policy.admission.routing import Routing, routed
+from tests.support import gangs
 
 STOCK, OURS = "default-scheduler", "ours"
 GROUPED = {"schedulingGroup": {"podGroupName": "g"}}
@@ -21,11 +21,15 @@ GROUPED = {"schedulingGroup": {"podGroupName": "g"}}
         (GROUPED, False, True, OURS, True),
         (GROUPED, True, False, OURS, True),
         ({"workloadRef": {"name": "w", "podGroup": "g"}}, False, False, OURS, True),
+        ({"labels": {"dra-extender/gang": "g"}}, False, False, OURS, True),
+        ({"labels": gangs.mpi_pod("launcher")["metadata"]["labels"]}, False, False, OURS, True),
+        ({"annotations": {gangs.SIZE: "4"}}, True, False, OURS, True),
+        ({"annotations": {gangs.SIZE: "1"}}, True, False, STOCK, True),
         (GROUPED | {"scheduler": "other"}, True, True, "other", False),
     ],
 )
 def test_a_pod_without_claims(spec, everything, live, scheduler, tolerates):
-    pod = objects.pod("p", **{"scheduler": STOCK} | spec)
+    pod = gangs.member("p", **{"scheduler": STOCK} | spec)
     after = routed(pod, Routing(OURS, everything, "pool"), has_claims=False, live=live)["spec"]
     assert (after["schedulerName"], "tolerations" in after) == (scheduler, tolerates)
 

@@ -33,6 +33,7 @@ rules:
   - {apiGroups: [""], resources: [services/proxy], resourceNames: ["https:dra-extender-webhook:443"], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [dra-extender, kube-scheduler], verbs: [get]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [dra-extender, dra-extender-webhook], verbs: [get]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [dra-extender], verbs: [get]}
   - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [zz-dra-extender], verbs: [get]}
   - {nonResourceURLs: [/metrics], verbs: [get]}
 ---

@@ -15,6 +15,13 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [csidrivers, csinodes, storageclasses], verbs: [list, watch]}
   # Whether an eviction would fail a Job.
   - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
+  # The objects that declare gangs. A rule for a kind that is not installed does no harm.
+  - {apiGroups: [scheduling.k8s.io], resources: [podgroups, workloads], verbs: [list, watch]}
+  - {apiGroups: [scheduling.x-k8s.io, scheduling.sigs.k8s.io], resources: [podgroups], verbs: [list, watch]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}
+  - {apiGroups: [kubeflow.org], resources: [mpijobs, pytorchjobs], verbs: [list, watch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
   # Bind.
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}

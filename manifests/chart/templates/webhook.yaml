@@ -154,10 +154,17 @@ webhooks:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ append $webhook.exemptNamespaces .Release.Namespace | toJson }}}
     {{- if ne $webhook.route "all" }}
     matchConditions:
-      - name: has-claims-or-extended-resources-or-a-group
+      - name: has-claims-or-extended-resources-or-a-gang
         expression: >-
           size(object.spec.?resourceClaims.orValue([])) > 0
           || has(object.spec.schedulingGroup) || has(object.spec.workloadRef)
+          || ["dra-extender/gang", "dra-extender/gang-size",
+              "dra-extender/preferred-topology", "dra-extender/required-topology",
+              "gang.scheduling.koordinator.sh/name", "jobset.sigs.k8s.io/jobset-name",
+              "kueue.x-k8s.io/pod-group-name", "leaderworkerset.sigs.k8s.io/name",
+              "pod-group.scheduling.sigs.k8s.io", "pod-group.scheduling.sigs.k8s.io/name",
+              "scheduling.x-k8s.io/pod-group", "training.kubeflow.org/job-name"].exists(key,
+            key in object.metadata.?labels.orValue({}) || key in object.metadata.?annotations.orValue({}))
           || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
             c.?resources.?limits.orValue({}).exists(name, name.contains("/"))
             || c.?resources.?requests.orValue({}).exists(name, name.contains("/")))
