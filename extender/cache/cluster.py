@@ -75,7 +75,7 @@ class Cluster:
         self.attach_limits: Store[str, dict[str, int]] = Store()
         self.csi_drivers: Store[str, bool] = Store()
         self.jobs: Store[ClaimKey, Job] = Store()
-        self.gangs = Gangs(self.pods)
+        self.gangs = Gangs(self.pods, self.jobs, self.classes)
         self.claims.advanced.add(self._claims_advanced)
 
         wakeup = asyncio.Event()

@@ -13,7 +13,7 @@ from extender.cache.cluster import Cluster
 from extender.cli import files, output, running
 from extender.cli.options import Address
 from extender.cli.running import Job
-from extender.controllers import backfill, leadership, quarantine, reloading
+from extender.controllers import backfill, gang_owners, leadership, quarantine, reloading
 from extender.controllers.broken_devices import BrokenDeviceController
 from extender.controllers.evictor import Evictor
 from extender.controllers.gauges import GaugeCollector
@@ -148,6 +148,7 @@ class Service:
             leadership.watch_pods(readiness, started),
             leadership.lead(readiness, started, self._take_over, self._stand_by),
             api.keep_fresh(),
+            gang_owners.watch(api, self.cluster.gangs, lambda kind: self.metrics.skipped.labels(kind).inc()),
             reloading.follow_version(self.discovery, self.cluster, readiness),
             self.binder.sweep(),
             self.quarantiner.run(),

@@ -131,12 +131,12 @@ class SandboxCluster(ClusterClient):
             await self.ready()
         return self.extender
 
-    async def start_webhook(self, *flags, policy=None, proxy=None, namespace="default"):
+    async def start_webhook(self, *flags, policy=None, proxy=None, namespace="default", kubeconfig=None):
         """For one namespace, or all if that is empty. Returns once the API server calls it."""
         if policy is not None:
             flags = (*flags, "--policy", self.sandbox.write("policy.yaml", json.dumps({"version": 1, **policy})))
         webhook = self.sandbox.start_webhook(
-            *flags, kubeconfig=self.sandbox.write_kubeconfig(server=proxy and proxy.url)
+            *flags, kubeconfig=kubeconfig or self.sandbox.write_kubeconfig(server=proxy and proxy.url)
         )
         self.extenders.append(webhook)
         self.processes.append(webhook.process)

@@ -101,7 +101,7 @@ def test_a_lists_version_is_its_items_and_another_projects_kind_is_not_ours(offl
     listed = {"apiVersion": "resource.k8s.io/v1beta1", "kind": "ResourceSliceList", "items": [item]}
     foreign = objects.node("n2") | {"apiVersion": "longhorn.io/v1beta2"}
     assert offline.json("devices", objects=[listed])["devices"][0]["uuid"] == "U"
-    assert offline.json("nodes", objects=[foreign])["nodes"] == []
+    assert [node["name"] for node in offline.json("nodes", objects=[foreign, objects.node("a")])["nodes"]] == ["a"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
