@@ -33,7 +33,7 @@ class Reading(NamedTuple):
     forbidden: tuple[str, ...] = ()
     """The kinds that we may not list across the cluster. Those in a namespace come from one namespace."""
     objects: Sequence[Json] = ()
-    """The workloads, PriorityClasses and RuntimeClasses that were read, unparsed."""
+    """The workloads, PriorityClasses, RuntimeClasses and other objects that bear on a new pod, unparsed."""
 
     @property
     def cluster(self) -> Cluster:
@@ -56,3 +56,5 @@ class Wanted(NamedTuple):
     """It can do with no more than the slices, and the claims of the extender's own namespace."""
     optional: Collection[Kind] = ()
     """Those of `extra` that it can do without."""
+    in_files: Collection[Kind] = ()
+    """Nodes, slices or both, if its answer would look sound when files have left them out."""

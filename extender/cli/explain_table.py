@@ -15,15 +15,28 @@ _RULED_OUT = "the pod's selector, affinity or tolerations rule this node out"
 
 
 def show(report: Json, wide: bool) -> None:
-    for index, one in enumerate(report.get("templates") or [report]):
+    reports = report.get("templates") or [report]
+    for index, one in enumerate(reports):
         if index:
             output.note()
         if one.get("template"):
             output.note(f"Template {one['template']}:")
-        if one["room"] is None:
+        if one["refusal"]:
+            _show_refusal(one)
+        elif one["room"] is None:
             _show_namespace(one)
         else:
             _show_nodes(one, wide)
+    if not report["live"]:
+        output.note("Judged from the files alone. Add --kubeconfig or --context to lay them over a cluster.")
+    if unchecked := dict.fromkeys(item for one in reports for item in one["notChecked"]):
+        output.note(f"With no dry run, these were not checked: {'; '.join(unchecked)}.")
+
+
+def _show_refusal(report: Json) -> None:
+    output.say(f"Pod {report['pod']} cannot start: {report['refusal']}.")
+    if nodes := report["nodes"]:
+        output.say(f"But for that, {sum(map(takes_the_pod, nodes))} of {len(nodes)} nodes would take it.")
 
 
 def _show_nodes(report: Json, wide: bool) -> None:
@@ -54,8 +67,6 @@ def _conclusions(report: Json, eligible: list[Json]) -> list[str]:
     elif eligible:
         lines.append(f"Preemption would not help: {_counted(Counter(n['noPreemption'] for n in eligible))}.")
     lines += [f"The scheduler may disagree: {bug}" for bug in report["knownBugs"]]
-    if not report["live"]:
-        lines.append("Judged from the files alone. Add --kubeconfig or --context to lay them over a cluster.")
     if report["forbidden"]:
         lines.append(
             f"You may not list these across the cluster, so some were not seen: {', '.join(report['forbidden'])}."

@@ -1,20 +1,32 @@
 """Reads the policy file and manifests."""
 
+import glob
+import http.client
+import os
 import re
+import urllib.request
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
 from policy.config import settings
 from policy.config.settings import Policy
-from policy.model import documents, fields, kinds, versions, workloads
+from policy.model import documents, fields, gang_owners, kinds, versions, workloads
 from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
 
 _KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
+_SUFFIXES = (".json", ".yaml", ".yml")
+_URL_SCHEMES = ("http://", "https://")
+_URL_SECONDS = 30
+_KUSTOMIZATION_KEYS = frozenset(
+    ("resources", "bases", "components", "patches", "patchesStrategicMerge", "patchesJson6902", "images", "helmCharts")
+) | {"configMapGenerator", "secretGenerator", "generators", "transformers", "namespace", "namePrefix", "commonLabels"}
+"""A kustomization need not have a kind, so we know it by these."""
 
 
 class Parsed(NamedTuple):
@@ -32,22 +44,40 @@ def read_policy(path: str | None) -> Policy:
         return settings.parse_policy(_read(path, settings.MAX_BYTES))
 
 
-def read_objects(paths: Iterable[str]) -> list[Parsed]:
-    """In the order given, so that a later object replaces an earlier one. Other kinds are passed over."""
-    manifests = read_manifests(paths)
-    return parse_objects(manifests, [raw for _, raw in manifests])
+def expand(arguments: Iterable[str], recursive: bool) -> Iterator[str]:
+    """The files and URLs that the values of `-f` stand for. As in kubectl, each may be a list, directory or pattern."""
+    for argument in arguments:
+        for name in [argument] if os.path.exists(argument) else filter(None, argument.split(",")):  # noqa: PTH110
+            literal = name == "-" or name.startswith(_URL_SCHEMES) or os.path.exists(name)  # noqa: PTH110
+            for path in [name] if literal else sorted(glob.glob(name)) or [name]:  # noqa: PTH207
+                yield from _in_directory(Path(path), recursive) if os.path.isdir(path) else [path]  # noqa: PTH112
+
+
+def _in_directory(directory: Path, recursive: bool) -> list[str]:
+    found = sorted(p for p in directory.glob("**/*" if recursive else "*") if p.suffix in _SUFFIXES and p.is_file())
+    if not found:
+        below = "" if recursive else " (-R looks in its subdirectories)"
+        raise Malformed(f"{directory}: has no file that ends in {', '.join(_SUFFIXES)}{below}")
+    return list(map(str, found))
 
 
 def read_manifests(paths: Iterable[str]) -> list[tuple[str, Json]]:
-    """Each object of a kind that we read, in the version that we parse, or with pod templates; and its file."""
-    found, generated = [], Counter[tuple[str, str]]()
+    """Each object of a kind that we read, in the version that we parse, or with pod templates; and its file.
+
+    They are in the order given, so that a later object replaces an earlier one.
+    """
+    found, implied, generated = [], [], Counter[tuple[str, str]]()
     for path in paths:
         with blaming(path):
-            for raw in _flatten(documents.load(_read(path, documents.MAX_BYTES))):
+            for raw in _flatten(documents.load_manifests(_read(path, documents.MAX_BYTES))):
                 with blaming(f"{raw['kind']} {_name(raw)}"):
-                    if converted := versions.convert(raw) or workloads.as_custom(raw):
+                    if converted := versions.convert(raw):
                         found.append((path, _with_name(converted, generated)))
-    return found
+                    elif template := workloads.claim_template_of(raw):
+                        implied.append((path, template))
+                    elif custom := workloads.as_custom(raw) or (gang_owners.kind_of(raw) and raw):
+                        found.append((path, _with_name(custom, generated)))
+    return implied + found
 
 
 def _with_name(raw: Json, generated: Counter[tuple[str, str]]) -> Json:
@@ -64,7 +94,7 @@ def parse_objects(manifests: list[tuple[str, Json]], classes: list[Json], namesp
     """`namespace` is for the objects that name none."""
     indexed, parsed = workloads.index_classes(classes), []
     for path, raw in manifests:
-        if kind := kinds.BY_NAME.get(raw["kind"]):
+        if kind := kinds.BY_NAME.get(raw["kind"]) or gang_owners.kind_of(raw):
             with blaming(f"{path}: {kind.name} {_name(raw)}"):
                 if namespace:
                     raw = raw | {"metadata": {"namespace": namespace} | fields.section(raw, "metadata")}
@@ -73,12 +103,19 @@ def parse_objects(manifests: list[tuple[str, Json]], classes: list[Json], namesp
     return parsed
 
 
+def _open(path: str) -> Any:
+    remote = path.startswith(_URL_SCHEMES)
+    return urllib.request.urlopen(path, timeout=_URL_SECONDS) if remote else click.open_file(path, "rb")
+
+
 def _read(path: str, limit: int) -> bytes:
     try:
-        with click.open_file(path, "rb") as file:
+        with _open(path) as file:
             content: bytes = file.read(limit + 1)
-    except OSError as error:
-        raise Malformed(error.strerror or str(error)) from None
+            if isinstance(file, http.client.HTTPResponse) and file.length and len(content) <= limit:
+                raise http.client.IncompleteRead(content, file.length)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise Malformed(getattr(error, "strerror", None) or str(error)) from None
     if len(content) > limit:
         raise Malformed(f"larger than the limit of {limit // 2**20} MiB")
     return content
@@ -93,6 +130,8 @@ def _flatten(items: list[Any], kind: str = "", version: str = "", depth: int = 0
             yield from _flatten(item, depth=depth + 1)
         elif not isinstance(item, dict):
             raise fields.unexpected("document", "a Kubernetes object", item)
+        elif not (kind or "kind" in item or "metadata" in item or _KUSTOMIZATION_KEYS.isdisjoint(item)):
+            continue
         elif (own := fields.text(item, "kind") or kind or fields.required(item, "kind")).endswith("List"):
             inherited = "" if own == "List" else fields.text(item, "apiVersion")
             yield from _flatten(fields.sequence(item, "items"), own.removesuffix("List"), inherited, depth + 1)
@@ -120,3 +159,5 @@ def blaming(subject: str) -> Iterator[None]:
         yield
     except Malformed as error:
         raise Malformed(f"{subject.strip()}: {error}") from None
+    except MemoryError:
+        raise Malformed(f"{subject.strip()}: there is not enough memory to read it") from None

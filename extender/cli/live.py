@@ -1,15 +1,19 @@
 """Reads a snapshot from a cluster."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any, Protocol
 
 from extender.analysis.snapshot import LEDGER_KINDS, Reading, Snapshot, Wanted
+from extender.analysis.subjects import Admission
 from extender.cache.cluster import Cluster
 from extender.cli import output
+from extender.controllers import gang_owners
 from extender.kube import api as calls
 from extender.kube import discovery, installation, listing
 from extender.kube.api import Api
+from extender.kube.discovery import Permission
 from extender.kube.errors import ApiError
 from extender.kube.installation import Installation
 from policy.config import settings
@@ -20,6 +24,8 @@ from policy.model.kinds import Kind
 
 _NAMESPACED = (kinds.POD, kinds.CLAIM, kinds.TEMPLATE, kinds.QUOTA, kinds.BUDGET)
 _PROGRESS_EVERY = 200
+_REFUSALS = (400, 403, 404, 422, 500)
+"""The statuses by which admission refuses a pod. A webhook that fails closed gives 500."""
 
 
 class _Source(Protocol):
@@ -46,7 +52,9 @@ async def read(source: _Source, wanted: Wanted, policy: Policy, named: str) -> R
         prefix, usual = (wanted.subject or "").rpartition("/")[0], source.namespace or api.namespace
         custom = await _custom_workloads(api, wanted.subject or "", source.scope or usual)
         namespace = source.scope or ("" if custom or workloads.kind_named(prefix) else prefix) or usual
-        optional = [*wanted.optional, *([] if policy.enforces_quota else [kinds.QUOTA])]
+        optional = [*wanted.optional, *([] if wanted.counts_quota else [kinds.QUOTA])]
+        if kinds.JOB in wanted.extra:
+            await gang_owners.read(api, cluster.gangs, namespace)
         for kind in kinds.BY_NAME.values():
             if kind in (*LEDGER_KINDS, *wanted.extra) and (where := server.path(kind)):
                 try:
@@ -65,6 +73,31 @@ async def read(source: _Source, wanted: Wanted, policy: Policy, named: str) -> R
         objects = await _admission_objects(api, wanted.subject, namespace) if wanted.subject else []
         snapshot = Snapshot(cluster, api.namespace, server.taint_rules)
         return Reading(snapshot, named, installed.namespace, True, tuple(forbidden), objects + custom)
+
+
+async def dry_run(source: _Source, pods: Sequence[Json]) -> list[Admission]:
+    """Asks the API server to admit each of these pods, which share a namespace, and to store none.
+
+    Both RBAC and admission refuse with 403, so we first ask whether we may create pods at all.
+    """
+    async with calls.connect(source.kubeconfig, source.context) as api:
+        if await discovery.denied(api, [Permission("create", "", "pods", pods[0]["metadata"]["namespace"])]):
+            return [Admission()] * len(pods)
+        return [await _admit(api, pod) for pod in pods]
+
+
+async def _admit(api: Api, pod: Json) -> Admission:
+    metadata = {key: value for key, value in pod["metadata"].items() if key != "resourceVersion"}
+    where, body = calls.path(kinds.POD, metadata["namespace"]), pod | {"apiVersion": "v1", "metadata": metadata}
+    try:
+        return Admission(await api.call("POST", where, body, {"dryRun": "All"}))
+    except ApiError as error:
+        if error.status == 409 and (name := metadata.pop("name", "")):
+            return await _admit(api, pod | {"metadata": metadata | {"generateName": f"{name}-"}})
+        if error.status not in _REFUSALS:
+            raise
+        # The API server cannot decode some spellings that we accept in a file, such as `yes`.
+        return Admission() if "cannot be handled as a Pod" in str(error) else Admission(refusal=str(error))
 
 
 def _installed_policy(installed: Installation, may_be_bad: bool) -> tuple[Policy, str] | None:
@@ -125,4 +158,7 @@ async def _admission_objects(api: Api, subject: str, namespace: str) -> list[Jso
     prefix, _, name = subject.rpartition("/")
     if name and (workload := workloads.kind_named(prefix)) and workload.name != kinds.POD.name:
         found += filter(None, [await installation.readable(api, calls.path(workload, namespace, name))])
+        if workload.name == workloads.DEPLOYMENT.name:
+            listed = await installation.readable(api, calls.path(workloads.REPLICA_SET, namespace))
+            found += [item | {"kind": workloads.REPLICA_SET.name} for item in fields.sections(listed, "items")]
     return found

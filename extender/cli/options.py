@@ -76,13 +76,15 @@ _files = click.option(
     "files",
     metavar="FILE",
     multiple=True,
-    help="YAML or JSON to read instead of a cluster, or on top of one that you name. - is standard input.",
+    help="YAML or JSON to read instead of a cluster, or on top of one that you name: "
+    "files, directories or URLs, as for kubectl. - is standard input.",
 )
+_recursive = click.option("-R", "--recursive", is_flag=True, help="Also read the subdirectories of those in -f.")
 
 
 def source(command: F) -> F:
     """The options of `snapshot.Source`."""
-    return _files(kubeconfig(context(policy(home(command)))))
+    return _files(_recursive(kubeconfig(context(policy(home(command))))))
 
 
 def devices_of_nodes(command: F) -> F:

@@ -9,6 +9,7 @@ KNOWN = {
     **dict.fromkeys(
         ("Node", "Pod", "ResourceQuota", "Namespace", "PersistentVolume", "PersistentVolumeClaim"), ("v1",)
     ),
+    "ServiceAccount": ("v1",),
     **dict.fromkeys(("DeviceClass", "ResourceSlice", "ResourceClaim", "ResourceClaimTemplate"), _DRA),
     **dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"), _APPS),
     "DeviceTaintRule": (*_DRA, "resource.k8s.io/v1alpha3"),

@@ -1,4 +1,4 @@
-"""The pod that a workload would make, and what admission would add to it."""
+"""The kinds of workload, where their pod templates are, and what admission adds to a pod."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -26,14 +26,7 @@ _BY_SPELLING = {
     for suffix in ("", f".{group}", f".v1.{group}")
 }
 DEPLOYMENT = _BY_SPELLING["deployment"]
-_DAEMON_TOLERATIONS = [
-    {"key": f"node.kubernetes.io/{key}", "operator": "Exists", "effect": effect}
-    for effect, keys in {
-        "NoExecute": ("not-ready", "unreachable"),
-        "NoSchedule": ("disk-pressure", "memory-pressure", "pid-pressure", "unschedulable"),
-    }.items()
-    for key in keys
-]
+REPLICA_SET = _BY_SPELLING["replicaset"]
 
 
 def kind_named(spelling: str) -> Kind | None:
@@ -42,10 +35,23 @@ def kind_named(spelling: str) -> Kind | None:
 
 
 def as_custom(raw: Json) -> Json | None:
-    """An operator's object, if it has pod templates. Its kind gains its group, so that it passes for none of ours."""
+    """An operator's object, if it makes pods. Its kind gains its group, so that it passes for none of ours."""
     group = str(raw.get("apiVersion")).rpartition("/")[0]
-    named = isinstance(raw.get("metadata"), dict) and any(_templates(raw.get("spec"), ()))
-    return raw | {"kind": f"{raw['kind']}.{group}"} if named else None
+    makes_pods = raw["kind"] == "TrainJob" or any(templates_in(raw.get("spec")))
+    return raw | {"kind": f"{raw['kind']}.{group}"} if makes_pods and isinstance(raw.get("metadata"), dict) else None
+
+
+def claim_template_of(raw: Json) -> Json | None:
+    """The ResourceClaimTemplate that NVIDIA's controller makes for a ComputeDomain, as far as it affects placement."""
+    if raw["kind"] != "ComputeDomain" or not fields.text(raw, "apiVersion").startswith("resource.nvidia.com/"):
+        return None
+    named = fields.section(fields.section(fields.section(raw, "spec"), "channel"), "resourceClaimTemplate")
+    request = {"name": "channel", "exactly": {"deviceClassName": "compute-domain-default-channel.nvidia.com"}}
+    return {
+        "kind": kinds.TEMPLATE.name,
+        "metadata": fields.section(raw, "metadata") | {"name": fields.required(named, "name")},
+        "spec": {"spec": {"devices": {"requests": [request]}}},
+    }
 
 
 def is_called(custom: Json, spelling: str) -> bool:
@@ -55,28 +61,30 @@ def is_called(custom: Json, spelling: str) -> bool:
     return bool(dot) and (spelled or custom.get("askedAs") == spelling)
 
 
-def pods_of(workload: Json) -> dict[str, Json]:
-    """By the path of their template, which is empty for Kubernetes' own kinds."""
-    kind, dot, _ = workload["kind"].partition(".")
-    if not dot:
-        return {"": pod_of(workload)}
-    found = _templates(workload.get("spec"), ())
-    return {".".join(path): pod_of(workload | {"kind": kind, "spec": {"template": t}}) for path, t in found}
+def templates_in(
+    value: object, path: tuple[str, ...] = (), parent: Json | None = None
+) -> Iterator[tuple[tuple[str, ...], Json, Json]]:
+    """Each pod template, with its path and the object that holds it.
 
-
-def _templates(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Json]]:
-    """Whatever has a list of `containers` is a pod's spec. An item of a list goes by its name, if it has one."""
+    Whatever has a list of `containers` is a pod's spec. An item of a list goes by its name, if it has one.
+    """
     if isinstance(value, list):
         names = [(i.get("name") or i.get("groupName")) if isinstance(i, dict) else None for i in value]
         for index, (name, item) in enumerate(zip(names, value, strict=True)):
-            yield from _templates(item, (*path, str(name if name and names.count(name) == 1 else index)))
+            yield from templates_in(item, (*path, str(name if name and names.count(name) == 1 else index)))
     elif isinstance(value, dict) and _is_pod_spec(value.get("spec")):
-        yield path, value
+        yield path, value, parent or {}
     elif _is_pod_spec(value):
-        yield path, {"spec": value}
+        yield path, {"spec": value}, parent or {}
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from _templates(item, (*path, str(key)))
+            yield from templates_in(item, (*path, str(key)), value)
+
+
+def is_patch(path: tuple[str, ...], template: Json) -> bool:
+    """True if the operator merges this template into a pod that it gets elsewhere."""
+    named_so = any(step.lower().endswith(("override", "overrides", "patch", "patches")) for step in path)
+    return named_so or not all(container.get("image") for container in template["spec"]["containers"])
 
 
 def _is_pod_spec(value: object) -> bool:
@@ -84,22 +92,30 @@ def _is_pod_spec(value: object) -> bool:
     return isinstance(containers, list) and bool(containers) and all(isinstance(c, dict) for c in containers)
 
 
-def pod_of(workload: Json) -> Json:
-    """It is named `KIND/NAME`, as no real pod can be."""
-    kind, metadata, spec = workload["kind"], fields.section(workload, "metadata"), fields.section(workload, "spec")
-    if kind == "CronJob":
-        spec = fields.section(fields.section(spec, "jobTemplate"), "spec")
-    template = fields.section(spec, "template")
-    pod_spec = fields.section(template, "spec")
-    if kind == "DaemonSet":
-        pod_spec = pod_spec | {"tolerations": [*fields.sections(pod_spec, "tolerations"), *_DAEMON_TOLERATIONS]}
-    identity = {
-        "name": f"{kind.lower()}/{fields.required(metadata, 'name')}",
-        "namespace": metadata.get("namespace"),
-        "uid": None,
-        "ownerReferences": [{"kind": kind}],
+def pod_of(deployment: Json) -> Json:
+    """Its template, in its namespace."""
+    template = fields.section(fields.section(deployment, "spec"), "template")
+    return {"metadata": fields.section(deployment, "metadata"), "spec": fields.section(template, "spec")}
+
+
+def pinned(spec: Json) -> Json:
+    """Restates a new pod's `nodeName` as constraints.
+
+    No scheduler sees such a pod. Its kubelet heeds only its selector, its node affinity and NoExecute taints.
+    """
+    on_node = {"key": "metadata.name", "operator": "In", "values": [spec["nodeName"]]}
+    required = fields.section(fields.section(fields.section(spec, "affinity"), "nodeAffinity"), topology.REQUIRED)
+    terms = [
+        term | {"matchFields": [*fields.sections(term, "matchFields"), on_node]}
+        for term in fields.sections(required, "nodeSelectorTerms") or [{}]
+    ]
+    return spec | {
+        "nodeName": None,
+        "affinity": {"nodeAffinity": {topology.REQUIRED: {"nodeSelectorTerms": terms}}},
+        "tolerations": [*fields.sections(spec, "tolerations"), {"operator": "Exists", "effect": "NoSchedule"}],
+        "topologySpreadConstraints": None,
+        "preemptionPolicy": "Never",
     }
-    return {"kind": "Pod", "metadata": fields.section(template, "metadata") | identity, "spec": pod_spec}
 
 
 def admit(pod: Json, classes: Mapping[tuple[str, str], Json]) -> Json:

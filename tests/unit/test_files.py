@@ -2,14 +2,19 @@
 
 import codecs
 import json
+import threading
+import tracemalloc
 from dataclasses import astuple, replace
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 import yaml
 
 from extender.sandbox import objects
 from policy.config import settings
-from tests.support.builders import DATA, sample
+from policy.model import documents
+from tests.support.builders import DATA, allocated, running, sample
 
 POLICY = (DATA / "policy.yaml").read_text()
 SAVED_AS = {
@@ -61,6 +66,8 @@ def test_kubectls_lists_and_tabbed_json_read_like_documents(offline):
         ("[]", "the file: expected keys and values"),
         ("version: 1\nscoring: {stratgy: x}", "scoring.stratgy: unknown key"),
         ("version: 1\nversion: 1", "line 2: the key 'version' is repeated"),
+        ("version: 1\ndrivers: [{name: d, unhealthySelector: !device.ok }]", "!device.ok is read as a YAML tag"),
+        ("a: &a [*a]", "the alias *a has no complete anchor"),
         ("version: 1\n---\nversion: 1", "expected one YAML document, found 2"),
         ("version: 1\n\tdrivers: []", "line 2: not valid YAML"),
         ("version: 1\nhealth: {quarantineFor: 60}", "health.quarantineFor: expected a duration with a unit"),
@@ -101,6 +108,10 @@ def test_a_bad_policy_names_the_cause_and_exits_2(offline, content, message):
         ([{"kind": "Resource Claim"}], "kind: Resource Claim is not spelled as Kubernetes spells it"),
         ([{"kind": "\uff30od"}], "is not spelled as Kubernetes spells it"),
         ([{"kind": "Deployment"}], "there is no pod p"),
+        (b"kind: Node\nmetadata: {name: a}\nkind: Node\nmetadata: {name: b}", "line 4: the key 'metadata' is repeated"),
+        (b'{"kind": "Node"}\n{"kind": "Node"}\n{"kind": "No', "line 3: not valid JSON"),
+        ({"kind": "List", "items": []}, "there is no object that we read"),
+        ([running("r", claims=["a", "b"]), allocated("a", "d")], "ResourceClaims that the files lack: default/b."),
         (b"\xff\x00\x01", "not UTF-8 or UTF-16 text"),
     ],
 )
@@ -119,3 +130,62 @@ def test_names_cannot_steer_the_terminal(offline):
     name = "[red]n\x1b[2J"
     printed = offline.run("explain", "p", objects=[objects.node(name), objects.pod("p", 1)]).output
     assert "[red]n\\x1b[2J" in printed
+
+
+NODES = [objects.node(name) for name in "abc"]
+KUSTOMIZATION = "resources: [a.yaml]\nnamespace: team\n"
+PIPED = {
+    "json documents": "".join(json.dumps(node, indent=2) for node in NODES),
+    "json lines": "".join(json.dumps(node) + "\r\n" for node in NODES),
+    "json between dashes": "\n---\n".join(map(json.dumps, NODES)),
+    "a repeated key": yaml.safe_dump_all(NODES).replace("  name:", "  name: first\n  name:"),
+    "a repeated key in json": json.dumps(NODES).replace('"name":', '"name": "first", "name":'),
+    "a kustomization": KUSTOMIZATION + "---\n" + yaml.safe_dump_all(NODES),
+    "merge keys": f"- &a {json.dumps(NODES[0])}\n" + "".join(f"- {{metadata: {{name: {n}}}, <<: *a}}\n" for n in "bc"),
+}
+
+
+@pytest.mark.parametrize("text", PIPED.values(), ids=PIPED)
+def test_what_people_pipe_in_reads_like_a_list(offline, text):
+    assert offline.json("nodes", objects=text.encode()) == offline.json("nodes", objects=NODES)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "names"),
+    [("-f .", "ab"), ("-f . -R", "abc"), ("-f a.yaml,below", "ac"), ("-f *.json", "b"), ("-f below/c,d.yml", "c")],
+)
+def test_directories_lists_and_patterns_are_read_as_by_kubectl(offline, monkeypatch, arguments, names):
+    monkeypatch.chdir(offline.directory)
+    (offline.directory / "below").mkdir()
+    files = dict(zip(("a.yaml", "b.json", "below/c,d.yml"), NODES, strict=True))
+    for name, content in (files | {"kustomization.yaml": KUSTOMIZATION.encode(), "README.md": b"A: b: c"}).items():
+        offline.write(content, name)
+    assert [node["name"] for node in offline.json("nodes", *arguments.split())["nodes"]] == list(names)
+
+
+def test_a_url_is_read_like_a_file(offline):
+    offline.write(NODES, "nodes.json")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=offline.directory)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        found, absent = (
+            offline.run("nodes", "-f", f"http://127.0.0.1:{server.server_port}/{name}") for name in ("nodes.json", "x")
+        )
+        server.shutdown()
+    assert (found.stdout, absent.exit_code) == (offline.run("nodes", objects=NODES).stdout, 2)
+    assert "/x: HTTP Error 404" in absent.stderr
+
+
+def test_a_yaml_dump_takes_a_few_times_its_size_in_memory():
+    content = yaml.safe_dump({"items": [running(f"p{n}", 1) for n in range(300)]}).encode()
+    tracemalloc.start()
+    (loaded,) = documents.load_manifests(content)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(loaded["items"]), peak < 12 * len(content)) == (300, True)
+
+
+@pytest.mark.parametrize("limit", ["MAX_YAML_BYTES", "MAX_YAML_VALUES"])
+def test_yaml_past_its_limits_is_refused_with_the_advice_to_use_json(offline, monkeypatch, limit):
+    monkeypatch.setattr(documents, limit, 30)
+    result = offline.run("nodes", objects=yaml.safe_dump(NODES).encode())
+    assert (result.exit_code, "-o json" in result.stderr, offline.run("nodes", objects=NODES).exit_code) == (2, True, 0)
