@@ -1,7 +1,9 @@
 """Fills the cache once, from a cluster, from files, or from both."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+import gc
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +16,16 @@ from extender.cli.files import Parsed
 from policy.model import fields, gang_owners, kinds
 from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles, and the collector would walk them again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class Source(NamedTuple):
@@ -33,6 +45,7 @@ class Source(NamedTuple):
         """A live cluster is asked for the ledger's kinds and the `extra` ones, and nothing is written."""
         return self.read(Wanted(extra)).snapshot
 
+    @_without_collections()
     def read(self, wanted: Wanted) -> Reading:
         policy = reading.read_policy(self.policy_file)
         manifests = reading.read_manifests(reading.expand(self.files, self.recursive))
