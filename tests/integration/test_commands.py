@@ -144,7 +144,7 @@ async def test_doctor_finds_each_fault_gives_its_fix_and_writes_nothing(own_clus
     assert {name: check["status"] for name, check in after.items()} == {
         **dict.fromkeys(("versions", "gates", "webhook", "policy", "autoscalers"), "fail"),
         **dict.fromkeys(("calls", "drivers", "nodes", "hidden-claims", "health-sources"), "warn"),
-        **dict.fromkeys(("leader", "routing", "pools", "devices", "kueue"), "ok"),
+        **dict.fromkeys(("leader", "routing", "pools", "devices", "kueue", "gangs"), "ok"),
         "known-bugs": "warn" if MINOR == 34 else "ok",
     }
     assert "scheduler.featureGates.DRAConsumableCapacity=true" in after["gates"]["fix"]
