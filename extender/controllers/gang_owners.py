@@ -34,9 +34,11 @@ async def read(api: Api, gangs: Gangs, namespace: str) -> None:
             if served := await discovery.served_gang_owner(api, kind):
                 try:
                     await listing.replace(api, served, calls.path(served), gangs.stores[kind.name])
-                    gangs.mark_readable(kind.name)
-                except ApiError:
-                    await listing.replace(api, served, calls.path(served, namespace), gangs.stores[kind.name])
+                except ApiError as error:
+                    if error.status in _REFUSALS:
+                        await listing.replace(api, served, calls.path(served, namespace), gangs.stores[kind.name])
+                        return
+                gangs.mark_readable(kind.name)
 
     await asyncio.gather(*map(one, gang_owners.KINDS.values()))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from policy.model import fields, kinds
 from policy.model import gang_declarations as declarations
-from policy.model.fields import Json, Malformed
+from policy.model.fields import Json
 from policy.model.kinds import Kind
 
 CLAIMS = "resourceClaims"
@@ -14,7 +14,8 @@ ANY_ROLE = ""
 _JOB_SET_EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
 _JOB_SET_BY_SELECTOR = "alpha.jobset.sigs.k8s.io/node-selector"
 _LWS_EXCLUSIVE = "leaderworkerset.sigs.k8s.io/exclusive-topology"
-_MAX_REPLICATED_JOBS = 256
+_MAX_REPLICATED_JOBS = 64
+"""A JobSet with more makes no gang, as comparing each with every other would hold up the verbs."""
 
 
 class Role(NamedTuple):
@@ -136,7 +137,7 @@ def _replicated_jobs(raw: Json) -> list[_ReplicatedJob]:
     """A replicated job can depend only on those listed before it."""
     listed = fields.sections(_at(raw, "spec"), "replicatedJobs")
     if len(listed) > _MAX_REPLICATED_JOBS:
-        raise Malformed(f"replicatedJobs: has more than {_MAX_REPLICATED_JOBS} items")
+        return []
     in_order = _at(raw, "spec", "startupPolicy").get("startupPolicyOrder") == "InOrder"
     jobs: dict[str, _ReplicatedJob] = {}
     for item in listed:
@@ -206,6 +207,6 @@ KINDS = {kind.name: kind for kind in VERSIONS}
 
 
 def kind_of(raw: Json) -> Kind | None:
-    """Of an object from a file, whose `kind` may have gained its group already."""
+    """Of an object from a file, whose `kind` may have gained its group already. With no group, the first so named."""
     name, group = fields.text(raw, "kind").partition(".")[0], fields.text(raw, "apiVersion").rpartition("/")[0]
-    return KINDS.get(declarations.STATEFUL_SET if name == "StatefulSet" and not group else f"{name}.{group}")
+    return next((kind for kind in VERSIONS if kind.plural == f"{name.lower()}s" and group in ("", kind.group)), None)

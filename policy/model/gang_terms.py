@@ -36,6 +36,7 @@ class Terms(NamedTuple):
     limit: int = 0
     """No more members exist until these have started."""
     ordered: bool = False
+    """No member may be waited for, so those that exist are the gang."""
     required_topology: str = ""
     preferred_topology: str = ""
     pod_set: PodSet | None = None
@@ -64,6 +65,7 @@ def terms_of(pod: Pod, declaration: Declaration, owners: Owners) -> Terms | None
     1. Find the pod's owners. If one may yet come, the pod waits for it in a gang of its own.
     2. Take the gang from the first convention that makes one, or else from the pod's controller.
     3. Whichever that was, the pod's operator or StatefulSet limits how many members can be waited for.
+       If we may not read that, only our own annotation has us wait for any.
     """
     found: list[tuple[Reference, Owner | None, Role | None]] = []
     for reference in declaration.references:
@@ -87,11 +89,15 @@ def terms_of(pod: Pod, declaration: Declaration, owners: Owners) -> Terms | None
     else:
         return None
 
-    controller = declaration.controller_kind == "StatefulSet" and declaration.controller_name
-    stateful_set = owners.find(declarations.STATEFUL_SET, controller) if controller else None
+    operators = [owner for reference, owner, _ in found if reference.convention.by_operator]
+    ordered, order_known = False, all(operators)
+    if declaration.controller_kind == "StatefulSet" and not operators:
+        stateful_set = owners.find(declarations.STATEFUL_SET, declaration.controller_name)
+        ordered = bool(stateful_set and stateful_set.ordered)
+        order_known = bool(stateful_set) or owners.awaited(declarations.STATEFUL_SET)
     return terms._replace(
         annotated_size=0 if terms.native or declaration.opts_out else annotated,
-        ordered=bool(stateful_set and stateful_set.ordered),
+        ordered=ordered or not (order_known or annotated or terms.native),
         required_topology=terms.required_topology or declaration.required_topology,
         preferred_topology=declaration.preferred_topology,
         pod_set=declaration.pod_set,

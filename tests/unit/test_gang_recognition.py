@@ -5,9 +5,12 @@ import sys
 
 import pytest
 
+from extender.cache.cluster import Cluster
 from extender.cache.gangs import Gangs
 from extender.cache.store import Store
+from extender.doctor import gang_checks
 from extender.sandbox import objects
+from policy.config import settings
 from policy.model import gang_declarations, gang_owners, kinds
 from tests.support import gangs as make
 from tests.support.gangs import (
@@ -222,6 +225,7 @@ DECLARED = {
         [job_set(replicated("node", 1, 2)), job_set_pod("node", **BOUND), job_set_pod("node", attempt=1)],
         [("trainjob/set", 1, 2)] * 2,
     ),
+    "trainjob-of-too-many-jobs": ([job_set(*(replicated(str(n), 1, 2) for n in range(65))), job_set_pod("0")], []),
     "a-plain-jobset": ([job_set(replicated("node", 2, 2), trains=False), job_set_pod("node")], []),
     "a-jobset-annotated-whole": (
         [job_set(replicated("node", 2, 2), trains=False), *(job_set_pod("node", n, size="4") for n in (0, 1))],
@@ -412,10 +416,33 @@ def test_a_kind_that_we_cannot_read_makes_no_gang_once_we_have_asked_again():
     asked_before = cache.gangs.asking_for(kind)
     assert cache.of(second).problem
     cache.put(second)
+    cache.put(second | {"status": {"nominatedNodeName": "n1"}})
     cache.gangs.mark_unreadable(kind, asked_before)
     assert (wanted, cache.of(first), bool(cache.of(second).problem)) == ([kind], None, True)
     cache.gangs.mark_unreadable(kind, cache.gangs.asking_for(kind))
     assert cache.of(second) is None
+
+
+def test_only_our_annotation_waits_for_pods_whose_order_we_may_not_read():
+    grouped = {f"{KUEUE}pod-group-name": "k", f"{KUEUE}pod-group-total-count": "3"}
+    pods = [mpi_pod("worker", annotations=grouped), kueue_pod("db-0", owner="StatefulSet/db"), lws_pod(0, 3, size="3")]
+    assert [Cache(pod, readable=()).of(pod).size for pod in pods] == [1, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("rule", "status"),
+    [
+        ({}, "ok"),
+        ({"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"]}, "ok"),
+        ({"verbs": ["list"]}, "warn"),
+        ({"apiGroups": ["scheduling.x-k8s.io"]}, "warn"),
+        ({"resourceNames": ["g"]}, "warn"),
+    ],
+)
+def test_doctor_warns_of_a_served_kind_that_the_extender_may_not_watch(rule, status):
+    rule = {"verbs": ["list", "watch"], "apiGroups": ["scheduling.k8s.io"], "resources": ["podgroups"]} | rule
+    found = gang_checks.GangKinds((gang_owners.KINDS[gang_declarations.POD_GROUP],), (rule,))
+    assert gang_checks.check(found, Cluster(settings.parse_policy())).status == status
 
 
 def test_subscribers_hear_of_what_matters_and_members_stay_fresh():
