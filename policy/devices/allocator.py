@@ -43,6 +43,8 @@ class Variant(NamedTuple):
     fractional_steps: bool = False
     compatibility_groups: bool = True
     all_includes_used_up: bool = False
+    faulty_withheld: bool = False
+    """Every faulty device has been withheld, as it is a moment after its fault is known."""
 
 
 class AllocatedDevice(NamedTuple):
@@ -111,7 +113,7 @@ class Allocator:
         """What the allocator checks before it searches, for every alternative."""
         for claim in self.claims:
             for request in (r for options in claim.requests for r in options if r.amount is None):
-                if pool := next((s.pool for s in self.node_devices.slice_infos if not s.pool.valid), None):
+                if pool := next((s.pool for s in self.node_devices.slice_infos if not s.usable), None):
                     raise SelectorFailed(f"it asks for all devices, but pool {'/'.join(pool.id)} is incomplete")
                 _fail_on(self._candidates_for(request))
             least = sum(min(map(self._count, options), default=0) for options in claim.requests)
@@ -213,7 +215,7 @@ class Allocator:
             (items, doubtful), errors = slice_info.device_set.select_with_errors(expressions, self.expired, self.match)
             if everything and len(doubtful) > len(errors):
                 raise SearchLimitExceeded
-            for device_info in items if pool.valid else ():
+            for device_info in items if slice_info.usable else ():
                 device = device_info.device
                 if not everything and device.name in pool.uses and self._taken(request, pool, device):
                     continue
@@ -252,7 +254,8 @@ class Allocator:
         taints = device_info.taints + device_info.withheld
         if taints and not self.node_devices.lenient and matching.untolerated(taints, request.tolerations):
             return False
-        if self._taken(request, pool, device):
+        minds_faults = self.variant.faulty_withheld and not (self.node_devices.lenient or request.admin)
+        if (minds_faults and device_info.findings and device_info.fault) or self._taken(request, pool, device):
             return False
         mine = [
             c for c in self._chosen if c.candidate.device_info.device is device and c.candidate.slice_info.pool is pool

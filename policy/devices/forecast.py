@@ -110,15 +110,15 @@ class Forecaster(NamedTuple):
             (True, False) if any(s.has_groups for s in device_sets) else (True,),
             (True, False) if older else (version.all_includes_used_up,),
         )
-        return [Variant(*choice) for choice in choices]
+        return [Variant(*choice, faulty_withheld=not self.offered) for choice in choices]
 
     def _search(self, node_devices: NodeDevices, variant: Variant) -> Forecast:
         forecast = self._search_in_order(node_devices, variant)
         version = features.of(self.minor)
-        if version.sorts_slices or forecast.open:
+        if forecast.open or (version.sorts_slices and not self._may_pay_for_another_order(node_devices.slice_infos)):
             return forecast
         slice_infos = [slice_info for slice_info in node_devices.slice_infos if self._serves(slice_info)]
-        if version.allocates_from_incomplete_pools and not all(slice_info.pool.valid for slice_info in slice_infos):
+        if version.allocates_from_incomplete_pools and not all(slice_info.usable for slice_info in slice_infos):
             return Forecast(forecast.solutions, ORDER, open=True)
         if len(slice_infos) < 2 or not (forecast.solutions or forecast.error):
             return forecast
@@ -127,6 +127,19 @@ class Forecaster(NamedTuple):
         orders = islice(permutations(slice_infos), 1, None)
         others = (self._search_in_order(node_devices._replace(slice_infos=order), variant) for order in orders)
         return _any_of([forecast, *others], ORDER)
+
+    def _may_pay_for_another_order(self, slice_infos: Sequence[SliceInfo]) -> bool:
+        """True if a scheduler that does not sort slices could pick devices of another worth on an offered node.
+
+        With consumable capacity and binding conditions both off, even 1.36 uses an older allocator that does not
+        sort. We cannot see its gates, but a device that uses either feature shows that one is on.
+        """
+        if not self.offered or len(slice_infos) < 2:
+            return False
+        selected = [info for s in slice_infos for request in self._requests() for info in self._selected(request, s)]
+        if any(info.device.shareable or info.device.binds_late for info in selected):
+            return False
+        return any(not _is_worth_the_same(info, selected[0]) for info in selected)
 
     def obstacle(self, node_devices: NodeDevices) -> Solution | None:
         """What the claims would get but for taints and quarantines."""
@@ -165,6 +178,12 @@ class Forecaster(NamedTuple):
         if not device_class:
             return ()
         return slice_info.device_set.select(device_class.selectors + request.selectors, self.expired, self.match).items
+
+
+def _is_worth_the_same(one: DeviceInfo, other: DeviceInfo) -> bool:
+    if not (one.config.mappings or other.config.mappings):
+        return True
+    return (one.config, one.device.capacity) == (other.config, other.device.capacity)
 
 
 def _any_of(forecasts: list[Forecast], doubt: str) -> Forecast:

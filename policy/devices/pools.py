@@ -157,20 +157,26 @@ class Pool:
 
     id: PoolId
     slice_infos: tuple["SliceInfo", ...] = ()
-    valid: bool = True
-    """Complete and valid, so that the allocator will use it."""
+    unusable: frozenset[str] = frozenset()
+    """The names of the slices that the allocator will not use, as it finds their pool incomplete or invalid."""
     uses: dict[str, tuple[DeviceUse, ...]] = field(default_factory=dict)
     overlay: dict[str, DeviceInfo] = field(default_factory=dict)
     """Devices of which more is known than their DeviceSet says."""
     unaffected: bool = True
     """True if no taint rule or health report affects an allocatable device. Like nodes can then share a forecast."""
+    _views: Sequence[Sequence[Slice]] = ()
     _cards: dict[str, Card] | None = None
+
+    @property
+    def valid(self) -> bool:
+        """Complete and valid, from every node that it reaches."""
+        return not self.unusable
 
     @property
     def cards(self) -> Mapping[str, Card]:
         """By the name of each device that is part of one. They are worked out when first asked for."""
         if self._cards is None:
-            found = cards.find_cards([slice_info.source for slice_info in self.slice_infos])
+            found = [card for view in self._views for card in cards.find_cards(view)]
             self._cards = {name: card for card in found for name in card.devices}
         return self._cards
 
@@ -198,23 +204,22 @@ class Pool:
         return {i.device.name for i in (*published, *self.overlay.values()) if any(taint.blocks for taint in i.taints)}
 
     def set_slices(self, slices: Iterable[Slice], driver_rules: tuple[Rule, ...]) -> None:
-        """Takes the slices of the highest generation, in the order in which the allocator walks them."""
-        published = sorted(slices, key=lambda s: s.name)
-        generation = max((s.generation for s in published), default=0)
-        current = [s for s in published if s.generation == generation]
-        own = [{name: CounterSet(limits) for name, limits in s.counters.items()} for s in current]
-        pooled = {name: counters for sets in own for name, counters in sets.items()}
-        self.slice_infos = tuple(
-            SliceInfo(self, s, _device_set(s.devices, driver_rules), pooled | sets)
-            for s, sets in zip(current, own, strict=True)
-        )
-        self._cards = None
-        names = [device.name for s in current for device in s.devices]
-        self.valid = (
-            all(s.pool_size in (0, len(current)) for s in current)
-            and len(set(names)) == len(names)
-            and all(_counters_exist(slice_info) for slice_info in self.slice_infos)
-        )
+        """Takes the current slices, in the order in which the allocator walks them."""
+        self._views, self._cards = _views(sorted(slices, key=lambda s: s.name)), None
+        slice_infos, unusable = list[SliceInfo](), set[str]()
+        for view in self._views:
+            own = [{name: CounterSet(limits) for name, limits in s.counters.items()} for s in view]
+            pooled = {name: counters for sets in own for name, counters in sets.items()}
+            infos = [
+                SliceInfo(self, s, _device_set(s.devices, driver_rules), pooled | sets)
+                for s, sets in zip(view, own, strict=True)
+            ]
+            names = [device.name for s in view for device in s.devices]
+            complete = all(s.pool_size in (0, len(view)) for s in view)
+            if not (complete and len(set(names)) == len(names) and all(map(_counters_exist, infos))):
+                unusable.update(s.name for s in view)
+            slice_infos += infos
+        self.slice_infos, self.unusable = tuple(slice_infos), frozenset(unusable)
 
 
 class SliceInfo(NamedTuple):
@@ -224,6 +229,10 @@ class SliceInfo(NamedTuple):
     source: Slice
     device_set: DeviceSet
     counters: dict[str, CounterSet]
+
+    @property
+    def usable(self) -> bool:
+        return self.source.name not in self.pool.unusable
 
     def seen_from(self, node: Node) -> "SliceInfo | None":
         if self.source.node:
@@ -245,6 +254,25 @@ def in_allocator_order(pools: Iterable[Pool], node: Node) -> tuple[SliceInfo, ..
 def unlisted(device: DeviceId, driver_rules: tuple[Rule, ...]) -> DeviceInfo:
     bare = Device(device.pool.driver, device.name, {}, {})
     return DeviceInfo(bare, rules.config_of_unlisted(device, driver_rules), listed=False)
+
+
+def _views(published: list[Slice]) -> list[list[Slice]]:
+    """The current slices, in the groups that the allocator takes for a whole pool (GatherPools, upstream).
+
+    It looks no further than a node's own slices if those are complete, so several nodes can use one pool name.
+    """
+    by_node: dict[str, list[Slice]] = {}
+    for source in published:
+        by_node.setdefault(source.node, []).append(source)
+    own = [] if "" in by_node else [_newest(slices) for slices in by_node.values()]
+    complete = {view[0].node: view for view in own if view[0].pool_size == len(view)}
+    rest = _newest([source for source in published if source.node not in complete])
+    return [*complete.values(), *([rest] if rest else [])]
+
+
+def _newest(slices: list[Slice]) -> list[Slice]:
+    generation = max((source.generation for source in slices), default=0)
+    return [source for source in slices if source.generation == generation]
 
 
 @lru_cache(256)

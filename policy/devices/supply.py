@@ -53,13 +53,13 @@ def count(
     supply = Supply(request)
     if not (device_class := classes.get(request.device_class)):
         return supply
-    for pool, _, device_set, _ in slice_infos:
+    for pool, source, device_set, _ in slice_infos:
         for device_info in device_set.select(device_class.selectors + request.selectors, expired, match).items:
             name = device_info.device.name
             if pool.overlay:
                 device_info = pool.overlay.get(name, device_info)
             uses = pool.uses.get(name)
-            if not pool.valid:
+            if source.name in pool.unusable:
                 supply.incomplete += 1
             elif (device_info.findings and device_info.fault) or (
                 device_info.taints and matching.untolerated(device_info.taints, request.tolerations)

@@ -2,7 +2,11 @@
 
 import pytest
 
+from extender.cache.cluster import Cluster
 from extender.sandbox import objects
+from policy.config import settings
+from policy.devices.forecast import Forecaster
+from policy.model import classes, nodes, requests, slices
 from tests.support.builders import DRIVER, allocated, cpu_device, subject_claiming, with_devices
 
 TAINT = {"key": "k", "effect": "NoSchedule"}
@@ -205,3 +209,53 @@ def test_past_the_bound_the_node_passes(offline):
     pigeons = subject_claiming(request(16), request(10, "s", selectors=NUMA_1))
     verdict = offline.explain(*with_devices(*numa(*[1] * 10, *[0] * 90)), *pigeons)
     assert (verdict["fits"], verdict["uncertain"]) == (True, "the search passed its bound")
+
+
+def picks_on_1_36(*published, offered):
+    """The devices that a claim for one may get on n1."""
+    cluster = Cluster(settings.parse_policy(b"version: 1"), minor=36)
+    cluster.classes.put(DRIVER, classes.parse_class(objects.device_class(DRIVER)))
+    cluster.nodes.put("n1", nodes.parse_node(objects.node("n1")))
+    for n, raw in enumerate(published):
+        cluster.slices.put(f"s{n}", slices.parse_slice(raw | {"metadata": {"name": f"s{n}"}}))
+    spec = requests.parse_spec(objects.claim("c", request())["spec"])
+    forecaster = Forecaster([spec], cluster.classes.items, 36, lambda: False, offered=offered)
+    forecast = forecaster.search(cluster.ledger.node_infos["n1"].node_devices)
+    return [solution[0][0].result.device.name for solution in forecast.solutions]
+
+
+def in_pool(device, node="n1", count=2, generation=1):
+    pool = {"name": "pool", "generation": generation, "resourceSliceCount": count}
+    return objects.resource_slice(node, DRIVER, [device], pool=pool)
+
+
+def worth(name, cpus, **more):
+    return objects.device(name, nodeAllocatableResources={"cpu": {"mapping": {"deviceMultiplier": cpus}}}, **more)
+
+
+@pytest.mark.parametrize(
+    ("second", "offered", "want"),
+    [
+        pytest.param(worth("b", "1"), True, ["a", "b"], id="the older allocator may pick a cheaper one"),
+        pytest.param(worth("b", "1"), False, ["a"], id="plans go by the default allocator"),
+        pytest.param(worth("b", "8"), True, ["a"], id="no order costs less"),
+        pytest.param(worth("b", "1", bindingConditions=["x"]), True, ["a"], id="a newer allocator is in use"),
+    ],
+)
+def test_filter_allows_for_the_allocator_of_1_36_that_does_not_sort_slices(second, offered, want):
+    assert picks_on_1_36(in_pool(worth("a", "8")), in_pool(second), offered=offered) == want
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "want"),
+    [
+        pytest.param({"count": 1}, {"count": 1, "generation": 2}, ["a"], id="complete on each node"),
+        pytest.param({"count": 1}, {"count": 3}, ["a"], id="incomplete on the other"),
+        pytest.param({"count": 3}, {"count": 1}, [], id="incomplete here"),
+        pytest.param({}, {}, ["a"], id="one pool over both"),
+        pytest.param({}, {"generation": 2}, [], id="one pool that is being replaced"),
+    ],
+)
+def test_a_pool_name_that_two_nodes_publish(own, other, want):
+    published = in_pool(objects.device("a"), **own), in_pool(objects.device("b"), "n2", **other)
+    assert picks_on_1_36(*published, offered=True) == want
