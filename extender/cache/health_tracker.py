@@ -27,7 +27,12 @@ class HealthTracker:
         self.due: dict[DeviceId, Record] = {}
         """Quarantines that are due. They are noted at once, as a report can vanish with its pod."""
         self.lapsed: set[DeviceId] = set()
-        """Devices whose placeholder the scheduler has forgotten, because another claim released them."""
+        """Devices that a placeholder or a real claim has, and that the schedulers take for free all the same.
+
+        A scheduler keeps a plain set of taken devices, from which any claim's release removes one.
+        """
+        self.deleted: dict[PoolId, list[Quarantine]] = {}
+        """Quarantines whose object somebody has deleted, which is yet to be said. We mark ours as ended first."""
         self.histories: dict[PoolId, dict[DeviceId, History]] = {}
         self.troubled: set[PoolId] = set()
         """The pools with a device that is broken, tainted or out of service."""
@@ -78,8 +83,8 @@ class HealthTracker:
             device = changed.record.device
             self._inventory.set_signals((changed.namespace, device), ((device, new.record),) if new else ())
             self.dirty_pools.add(device.pool)
-            if not new:
-                self.lapsed.discard(device)
+            if not (new or changed.record.ended or self.dirty_pools.paused):
+                self.deleted.setdefault(device.pool, []).append(changed)
 
     def claim_changed(self, key: ClaimKey, old: Claim | None, new: Claim | None) -> None:
         self.quarantine_changed(old.quarantine if old else None, new.quarantine if new else None)
@@ -92,16 +97,19 @@ class HealthTracker:
         held = {result.device for result in new.results or ()} if new else set()
         statuses = [s for s in new.statuses if s.conditions and s.device in held] if new else []
         self._inventory.set_signals(key, tuple([(status.device, status.conditions) for status in statuses]))
-        if old and not self.owned(old.quarantine):
-            for result in old.results or ():
-                if (
-                    result.exclusive
-                    and not result.admin
-                    and result.device not in held
-                    and self.quarantines_of(result.device)
-                ):
-                    self.lapsed.add(result.device)
-                    self.dirty_pools.add(result.device.pool)
+        if (old.results if old else None) != (new.results if new else None):
+            self._allocation_changed(old, new)
+
+    def _allocation_changed(self, old: Claim | None, new: Claim | None) -> None:
+        before, after = ((claim.results or ()) if claim else () for claim in (old, new))
+        taken = {result.device for result in after if result.exclusive and not result.admin}
+        for result in (*before, *after):
+            device = result.device
+            if result.exclusive and not result.admin:
+                forgotten = device not in taken and any(use.consumed is None for use in self._inventory.uses(device))
+                self.lapsed.add(device) if forgotten else self.lapsed.discard(device)
+            if device in self.lapsed or device.pool in self.troubled or device.pool in self.quarantines:
+                self.dirty_pools.add(device.pool)
 
     def _history_changed(self, history: History, deleted: bool) -> None:
         known = self.history_of(history.device)

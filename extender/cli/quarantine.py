@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from extender.analysis import devices
+from extender.analysis import device_names, devices
 from extender.analysis.snapshot import Reading, Wanted
 from extender.cache.cluster import Cluster
 from extender.cli import options, output
@@ -23,7 +23,8 @@ from extender.kube.errors import ApiError
 from extender.kube.quarantines import Location
 from extender.telemetry import events
 from policy.config import schema
-from policy.devices import health
+from policy.devices import health, quarantine, withholding
+from policy.devices.pools import Pool
 from policy.model import kinds, quarantines
 from policy.model.claims import ClaimKey
 from policy.model.quarantines import Record
@@ -58,6 +59,7 @@ def command(
     """Take devices out of service, for maintenance or for a fault.
 
     Without --evict or --fault, pods that hold them keep running. Run it again to change the reason or the end.
+    A card's partitions go with it. A name that is unknown stops none of the others, and makes the exit code 2.
     """
     fault, evict, wait, timeout = (more.pop(key) for key in ("fault", "evict", "wait", "timeout"))
     if not 0 < len(reason.strip()) <= _MAX_REASON:
@@ -69,44 +71,68 @@ def command(
     cluster = reading.cluster
     if evict and not cluster.policy.eviction.enabled:
         raise output.Failure(f"--evict needs health.eviction.enabled, which is off in {reading.policy}")
-    described = devices.describe_all(cluster)
-    chosen = devices.choose(described, [devices.find_device(described, name) for name in names], nodes, driver)
+    named, of_nodes, problems = device_names.choose(
+        cluster.inventory, devices.describe_all(cluster), names, nodes, driver
+    )
+    chosen = list(dict.fromkeys(named + of_nodes))
     expires = math.ceil(time.time() + seconds) if seconds else None
     records = [Record(d, health.FAULT if fault else health.MAINTENANCE, reason, expires, evict=evict) for d in chosen]
-    asyncio.run(_start_all(source, reading, records))
-    if wait:
-        _wait(source, chosen, time.monotonic() + (timeout or math.inf))
+    failed = asyncio.run(_start_all(source, reading, records))
+    problems += [f"{device} could not be taken out of service: {error}" for device, error in failed.items()]
+    if wait and (started := [device for device in chosen if device not in failed]):
+        try:
+            _wait(source, started, time.monotonic() + (timeout or math.inf))
+        except output.Failure as failure:
+            raise output.Failure("; ".join([failure.message, *problems])) if problems else failure from None
+    if problems:
+        raise output.Failure("; ".join(problems))
 
 
-async def _start_all(source: Source, reading: Reading, records: list[Record]) -> None:
-    cluster = reading.cluster
+async def _start_all(source: Source, reading: Reading, records: list[Record]) -> dict[DeviceId, ApiError]:
+    """Returns the errors. One device's does not stop the others."""
+    cluster, failed = reading.cluster, {}
+    to_allocate = _to_allocate(reading, {record.device for record in records})
     async with calls.connect(source.kubeconfig, source.context) as api:
-        for record in records:
-            device, standing = record.device, cluster.health.active(record.device)
-            if record.source == health.FAULT and standing and standing.source == health.MAINTENANCE:
+        for asked in records:
+            device, standing = asked.device, cluster.health.active(asked.device)
+            if (record := quarantine.by_hand(asked, standing)).source != asked.source:
                 output.say(f"{device} is in maintenance already, and stays so.")
+                if record == standing:
+                    continue
+            try:
+                await _start(api, reading, record, device in to_allocate)
+            except ApiError as error:
+                failed[device] = error
                 continue
-            await _start(api, reading, record)
             until = quarantines.timestamp(record.expires) if record.expires else "it is released"
             output.say(f"{device} is out of service until {until}.")
-            if pods := cluster.holders_of(device):
-                output.say(f"It is still held by {', '.join(map(str, pods))}.")
+            if others := [other.name for other in cluster.inventory.with_overlapping(device)[1:]]:
+                output.say(f"So are the devices that share its hardware: {output.some(others)}.")
+            if pods := _holders(cluster, [device]):
+                output.say(f"It is still held by {', '.join(pods)}.")
+    return failed
 
 
-async def _start(api: Api, reading: Reading, record: Record) -> None:
+def _to_allocate(reading: Reading, chosen: set[DeviceId]) -> set[DeviceId]:
+    """The new placeholders that we allocate ourselves. The extender sees to the rest, and to a card's partitions."""
+    cluster, found = reading.cluster, set[DeviceId]()
+    for pool_id in () if kinds.CLAIM.plural in reading.forbidden else {device.pool for device in chosen}:
+        earlier = {q.record.device.name for q in cluster.health.quarantines.get(pool_id, ())}
+        new = {device.name for device in chosen if device.pool == pool_id} - earlier
+        names = withholding.to_allocate(cluster.inventory.pools.get(pool_id) or Pool(pool_id), earlier | new)
+        found |= {DeviceId(pool_id, name) for name in names & new}
+    return found
+
+
+async def _start(api: Api, reading: Reading, record: Record, allocate: bool) -> None:
     """A user who may not see taint rules or others' claims makes only a placeholder, for the extender to allocate."""
     cluster, device = reading.cluster, record.device
     rules = None if kinds.TAINT_RULE.plural in reading.forbidden else reading.snapshot.taint_rules
-    location = new_location(cluster.policy.quarantine_method, Server(cluster.minor, rules), reading.home)
-    uid = None
-    for found in cluster.health.quarantines_of(device):
-        location, uid = objects.location_of(found, rules), found.uid
-        await objects.update(api, location, found, record)
-    if not uid:
-        if not (uid := await objects.create(api, location, record)):
-            raise output.Failure(f"a quarantine of {device} has just begun: run this again")
-        if location.namespace and not (kinds.CLAIM.plural in reading.forbidden or cluster.inventory.is_held(device)):
-            await objects.allocate(api, location, device, afresh=False)
+    new = new_location(cluster.policy.quarantine_method, Server(cluster.minor, rules), reading.home)
+    for location in [objects.location_of(found, rules) for found in cluster.health.quarantines_of(device)] or [new]:
+        uid = await objects.put(api, location, record)
+    if allocate and location.namespace:
+        await objects.allocate(api, location, device)
     await _announce(api, location, uid, record)
 
 
@@ -119,8 +145,7 @@ async def _announce(api: Api, location: Location, uid: str, record: Record) -> N
 def _wait(source: Source, chosen: list[DeviceId], until: float) -> None:
     """The whole cluster is read again only when a claim has let go."""
     while claims := _claims_on(cluster := source.read(Wanted()).cluster, chosen):
-        pods = sorted({str(pod) for device in chosen for pod in cluster.holders_of(device)})
-        holders = output.some(pods or [f"claim {'/'.join(key)}" for key in claims])
+        holders = output.some(_holders(cluster, chosen) or [f"claim {'/'.join(key)}" for key in claims])
         output.say(f"Waiting for {holders}.")
         if not asyncio.run(_one_changes(source, cluster, claims, until)):
             raise output.Failure(f"the time is up, and {holders} still hold devices: see their Events", 1)
@@ -128,7 +153,17 @@ def _wait(source: Source, chosen: list[DeviceId], until: float) -> None:
 
 
 def _claims_on(cluster: Cluster, chosen: list[DeviceId]) -> list[ClaimKey]:
-    return sorted({use.claim for device in chosen for use in cluster.inventory.uses(device) if not use.placeholder})
+    return sorted(
+        {use.claim for d in _hardware(cluster, chosen) for use in cluster.inventory.uses(d) if not use.placeholder}
+    )
+
+
+def _holders(cluster: Cluster, chosen: list[DeviceId]) -> list[str]:
+    return sorted({str(pod) for device in _hardware(cluster, chosen) for pod in cluster.holders_of(device)})
+
+
+def _hardware(cluster: Cluster, chosen: list[DeviceId]) -> set[DeviceId]:
+    return {part for device in chosen for part in cluster.inventory.with_overlapping(device)}
 
 
 async def _one_changes(source: Source, cluster: Cluster, keys: list[ClaimKey], until: float) -> bool:

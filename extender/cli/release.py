@@ -5,13 +5,14 @@ from typing import Any
 
 import click
 
-from extender.analysis import devices
+from extender.analysis import device_names, devices
 from extender.analysis.snapshot import Reading, Wanted
 from extender.cli import options, output
 from extender.cli.snapshot import Source
 from extender.kube import api as calls
 from extender.kube import quarantines as objects
 from extender.kube.api import Api
+from extender.kube.errors import ApiError
 from extender.telemetry import events
 from policy.devices import health, quarantine
 from policy.model import kinds, quarantines
@@ -36,15 +37,17 @@ def command(names: tuple[str, ...], nodes: tuple[str, ...], driver: str | None, 
         raise click.UsageError("name the devices or give --node, or else give --all")
     source, spelled = Source(**where), {name: quarantines.parse_device(name) for name in names if "/" in name}
     reading = source.read(Wanted([kinds.TAINT_RULE]))
-    described = devices.describe_all(reading.cluster)
-    named = [spelled.get(name) or devices.find_device(described, name) for name in names]
-    chosen = [
-        d for d in devices.choose(described, named, nodes, driver) if d in named or reading.cluster.health.active(d)
-    ]
-    if not (everything or chosen):
+    cluster, uuids = reading.cluster, [name for name in names if name not in spelled]
+    named, of_nodes, unknown = device_names.choose(
+        cluster.inventory, devices.describe_all(cluster), uuids, nodes, driver
+    )
+    chosen = list(dict.fromkeys([*spelled.values(), *named, *filter(cluster.health.active, of_nodes)]))
+    covered = {part for d in filter(cluster.health.active, chosen) for part in cluster.inventory.with_overlapping(d)}
+    chosen = [device for device in chosen if cluster.health.active(device) or device not in covered]
+    if not (everything or chosen or unknown):
         raise output.Failure(f"no device of {', '.join(nodes)} is in quarantine", 1)
-    if problems := asyncio.run(_release(source, reading, None if everything else chosen)):
-        raise output.Failure("; ".join(problems), 1)
+    if problems := unknown + asyncio.run(_release(source, reading, None if everything else chosen)):
+        raise output.Failure("; ".join(problems), 2 if unknown else 1)
 
 
 async def _release(source: Source, reading: Reading, chosen: list[DeviceId] | None) -> list[str]:
@@ -54,10 +57,13 @@ async def _release(source: Source, reading: Reading, chosen: list[DeviceId] | No
             return await _remove_all(api, reading)
         problems = {device: _why_not(reading, device, source.policy_file) for device in chosen}
         for device in (device for device in chosen if not problems[device]):
-            for found in reading.cluster.health.quarantines_of(device):
-                if not found.record.ended:
-                    await _end(api, reading, found)
-            output.say(f"Released {device}.")
+            try:
+                for found in reading.cluster.health.quarantines_of(device):
+                    if not found.record.ended:
+                        await _end(api, reading, found)
+                output.say(f"Released {device}.")
+            except ApiError as error:
+                problems[device] = f"{device} could not be released: {error}"
         return list(filter(None, problems.values()))
 
 
@@ -65,7 +71,9 @@ def _why_not(reading: Reading, device: DeviceId, policy_file: str | None) -> str
     if report := quarantine.standing_report(reading.cluster.inventory.find(device)):
         return f"{device} is still Unhealthy: {report.message}"
     if not (record := reading.cluster.health.active(device)):
-        return f"{device} is not in quarantine"
+        origins = reading.cluster.inventory.find(device).inherits_from
+        whose = f" itself, but shares hardware with {', '.join(origins)}" if origins else ""
+        return f"{device} is not in quarantine{whose}"
     # We may lack the extender's policy, and so its sources. But it sets an end only once they are silent.
     unseen = not policy_file and record.source not in (health.POD, *quarantine.BY_HAND)
     return f"{device} is still Unhealthy: {record.message}" if unseen and record.expires is None else ""
@@ -79,7 +87,7 @@ async def _remove_all(api: Api, reading: Reading) -> list[str]:
             claims = [f"claim {'/'.join(use.claim)}" for use in cluster.inventory.uses(device) if not use.placeholder]
             holders = ", ".join(list(map(str, cluster.holders_of(device))) or claims)
             problems.append(f"the placeholder of {device} has to stay until {holders} has ended: run this again then")
-        else:
+        elif found.record.source != health.CARD:
             output.say(f"Released {found.record.device}.")
     for claim in cluster.claims.items.values():
         if claim.history and claim.key[0] == reading.home:
@@ -89,7 +97,7 @@ async def _remove_all(api: Api, reading: Reading) -> list[str]:
 
 async def _end(api: Api, reading: Reading, found: Quarantine) -> None:
     device, location = found.record.device, objects.location_of(found, reading.snapshot.taint_rules)
-    await objects.end(api, location, found, reading.cluster.inventory.is_held(device))
+    await objects.end(api, location, found.record, reading.cluster.inventory.is_held(device))
     if not found.record.ended:
         subject = location.reference(device, found.uid)
         await api.post(*events.build(subject, "QuarantineEnded", f"device {device} was released", warning=False))

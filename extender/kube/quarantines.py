@@ -1,5 +1,7 @@
 """Writes the objects that withhold a device from the allocator: placeholder claims and DeviceTaintRules."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from policy.model.kinds import Kind
 from policy.model.quarantines import Quarantine, Record
 from policy.model.slices import DeviceId
 
+_ATTEMPTS = 3
 _REQUEST = "quarantine"
 _CLAIM_SPEC = {"devices": {"requests": [{"name": _REQUEST, "exactly": {"deviceClassName": "dra-extender-quarantine"}}]}}
 """The class need not exist: no allocator ever reads this request."""
@@ -66,44 +69,73 @@ async def create(api: Api, location: Location, record: Record) -> str | None:
     return str(created["metadata"]["uid"])
 
 
-async def allocate(api: Api, location: Location, device: DeviceId, afresh: bool) -> None:
-    """The scheduler takes note of a device only when an allocation appears, so `afresh` first clears it.
+async def put(api: Api, location: Location, record: Record) -> str:
+    """Writes the record whatever the object says now, or makes the object, and returns its UID.
 
-    Without a shareID the result withholds a shareable device too.
+    The running extender makes and deletes the objects of a card's partitions at any moment.
     """
-    if afresh:
-        await api.patch(location.path(device, "status"), {"status": {"allocation": None}})
+    for _ in range(_ATTEMPTS):
+        if uid := await create(api, location, record):
+            return uid
+        with unless_outdated():
+            return str((await update(api, location, record))["metadata"]["uid"])
+    raise ApiError(409, "its quarantine keeps changing")
+
+
+async def allocate(api: Api, location: Location, device: DeviceId, lapsed: Quarantine | None = None) -> None:
+    """The scheduler takes note of a device only when an allocation appears, so that of `lapsed` is cleared first.
+
+    It is not if the placeholder has changed since, as that may be somebody's doing the same. Without a shareID the
+    result withholds a shareable device too.
+    """
+    if lapsed and lapsed.allocated:
+        with unless_outdated():
+            await deallocate(api, location, device, lapsed.version)
     allocation = {"devices": {"results": [{"request": _REQUEST, **device.to_json()}]}}
     await api.patch(location.path(device, "status"), {"status": {"allocation": allocation}})
 
 
-async def update(api: Api, location: Location, quarantine: Quarantine, record: Record) -> str:
-    """Returns the object's new resourceVersion."""
-    metadata = {"resourceVersion": quarantine.version, "annotations": quarantines.annotations(record)}
-    return _version(await api.patch(location.path(record.device), {"metadata": metadata}))
+async def deallocate(api: Api, location: Location, device: DeviceId, version: str) -> str:
+    """Returns the new resourceVersion. The scheduler retries waiting pods after this, but not after a deletion."""
+    freed = {"metadata": {"resourceVersion": version}, "status": {"allocation": None}}
+    return _version(await api.patch(location.path(device, "status"), freed))
 
 
-async def end(api: Api, location: Location, quarantine: Quarantine, held: bool) -> None:
-    """`held` says that a real claim has the device to itself.
+async def update(api: Api, location: Location, record: Record, version: str = "") -> Json:
+    """Returns the object. With a `version`, it fails if the object has changed since."""
+    metadata = {"annotations": quarantines.annotations(record), **({"resourceVersion": version} if version else {})}
+    updated: Json = await api.patch(location.path(record.device), {"metadata": metadata})
+    return updated
+
+
+async def delete(api: Api, location: Location, device: DeviceId, version: str) -> None:
+    await api.call("DELETE", location.path(device), {"preconditions": {"resourceVersion": version}})
+
+
+async def end(api: Api, location: Location, record: Record, held: bool) -> None:
+    """Marks the quarantine as ended, and removes its object. `held` says that a real claim has the device to itself.
 
     Removing an allocated placeholder would then make the scheduler forget that claim too, and give the device
-    out twice. So it is first only marked, and removed once the claim lets go.
+    out twice. So such a one stays until the claim lets go.
     """
-    device, version = quarantine.record.device, quarantine.version
-    if not (location.namespace and quarantine.allocated):
-        return await _delete(api, location.path(device), version)
-    if not quarantine.record.ended:
-        version = await update(api, location, quarantine, replace(quarantine.record, ended=True, expires=None))
-    if held:
-        return None
+    with unless_outdated():  # The mark brings the running extender here too.
+        marked = await update(api, location, replace(record, ended=True, expires=None))
+        version = _version(marked)
+        if location.namespace and marked.get("status", {}).get("allocation"):
+            if held:
+                return
+            version = await deallocate(api, location, record.device, version)
+        await delete(api, location, record.device, version)
+
+
+@contextmanager
+def unless_outdated() -> Iterator[None]:
+    """Leaves the block quietly if the object has changed or gone."""
     try:
-        # The scheduler retries waiting pods when a claim is deallocated, but not when one is deleted.
-        freed = {"metadata": {"resourceVersion": version}, "status": {"allocation": None}}
-        await _delete(api, location.path(device), _version(await api.patch(location.path(device, "status"), freed)))
+        yield
     except ApiError as error:
-        if error.status not in (404, 409):  # The mark has brought the running extender here too.
+        if not error.outdated:
             raise
-    return None
 
 
 async def write_history(api: Api, namespace: str, device: DeviceId, history: History | None) -> None:
@@ -118,10 +150,6 @@ async def write_history(api: Api, namespace: str, device: DeviceId, history: His
         if history:
             identity = {"name": name, "labels": {histories.KEY: "true", **_MANAGED}}
             await api.post(calls.path(kinds.CLAIM, namespace), {"metadata": identity | metadata, "spec": _CLAIM_SPEC})
-
-
-async def _delete(api: Api, where: str, version: str) -> None:
-    await api.call("DELETE", where, {"preconditions": {"resourceVersion": version}})
 
 
 def _version(raw: Json) -> str:

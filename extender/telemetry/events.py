@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 import structlog
 from cachetools import TTLCache
 
-from extender.kube.errors import ApiError
 from policy.model import quarantines
 from policy.model.fields import Json
 from policy.model.pods import Pod
@@ -80,7 +79,7 @@ class Events:
             try:
                 await self._post(where, event)
             except Exception as error:
-                if not (isinstance(error, ApiError) and error.status == 409):
+                if getattr(error, "status", None) != 409:  # A conflict means that its occasion has an Event already.
                     log.warning("could not record an Event", reason=event["reason"], cause=str(error))
             self._queue.task_done()
 

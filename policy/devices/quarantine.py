@@ -44,6 +44,13 @@ def review(
     return None if recovered and not until_release else active
 
 
+def by_hand(asked: Record, standing: Record | None) -> Record:
+    """What `quarantine` writes. Maintenance outranks a declared fault, but must not end before the fault would."""
+    if not (asked.source == health.FAULT and standing and standing.source == health.MAINTENANCE):
+        return asked
+    return replace(standing, expires=max(standing.expires, asked.expires, key=lambda end: end or math.inf))
+
+
 def count_down(record: Record | None, device_info: DeviceInfo, now: float, seconds: float) -> Record | None:
     """Once no report stands, a quarantine lasts `seconds` more. One made by hand ends only when its own time is up."""
     if record and record.source in BY_HAND:

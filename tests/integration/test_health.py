@@ -9,7 +9,7 @@ from extender.sandbox.client import path_of, results, until
 from policy.model import kinds
 from tests.support import proxy as faults
 from tests.support.cluster import GPU, LABEL, taint_rule
-from tests.support.sandbox import MINOR
+from tests.support.sandbox import HOME, MINOR
 
 BY_CONDITION = {"drivers": [{"name": GPU, "unhealthyConditions": [{"type": "Ready", "status": "False"}]}]}
 BY_SELECTOR = {"drivers": [{"name": GPU, "unhealthySelector": f'device.attributes["{GPU}"].broken'}]}
@@ -233,6 +233,52 @@ async def test_a_taint_rule_blocks_in_whichever_version_is_served(cluster):
     await cluster.rejected("second", "DeviceTainted")
     await cluster.delete(rule)
     await cluster.bound("second")
+
+    # Until 1.38 the scheduler applies a rule with no selector to every device. None is Unhealthy for that.
+    await cluster.create(taint_rule("everything", None, version=version))
+    await cluster.add("third", claims=["c"])
+    await cluster.rejected("third", "DeviceTainted")
+    await cluster.add("fourth", templates=["gpu"])
+    await cluster.rejected("fourth", "" if MINOR == 36 else "cannot allocate all claims")  # 1.36.2 ignores all rules.
+    assert await cluster.metric("devices", health="Unhealthy") == 0
+
+
+async def test_two_nodes_that_publish_one_pool_name_are_both_used(cluster):
+    await cluster.ensure(objects.device_class(GPU))
+    await cluster.ensure(objects.template("gpu", objects.request(GPU)))
+    for n, name in enumerate(("n1", "n2")):
+        devices = [objects.device(f"{name}-sound", {"broken": False}), objects.device("both", {"broken": True})]
+        pool = {"name": "shared", "generation": n + 1, "resourceSliceCount": 1}
+        await cluster.create_all(
+            [objects.node(name, labels=LABEL), objects.resource_slice(name, GPU, devices, pool=pool)]
+        )
+    await cluster.start(policy=BY_SELECTOR)  # The broken device makes filter search each node.
+    assert sorted([*await gets(cluster, "first"), *await gets(cluster, "second")]) == ["n1-sound", "n2-sound"]
+
+
+async def test_a_device_that_was_allocated_twice_goes_to_nobody_else(cluster):
+    """The first is freed by bind, with a write that fails, and the second by a hand that we never see."""
+    await cluster.cpu_nodes("n1", devices=3)
+    cluster.start_scheduler("stock", extenders=[])
+    proxy = await cluster.proxy()
+    await cluster.start_extender(proxy=proxy)
+    holder = await cluster.place("holder", claimed=3, scheduler="stock")
+    await cluster.holds("n1", 3)
+    proxy.on("POST", f"/namespaces/{HOME}/resourceclaims", faults.status(503))
+    refused = await cluster.allocated_pod("refused", "n1", [0, 1])
+    assert "refused" in await cluster.bind(refused, "n1")
+    await cluster.remove(await cluster.allocated_pod("deleted", "n1", [2]))
+
+    async def reminded():
+        return [len(results(found)) for found in await cluster.quarantines()] == [1] * 3
+
+    await until(reminded, "a placeholder on each device")
+    await cluster.add("next", claimed=1, scheduler="stock")
+    await cluster.rejected("next", "cannot allocate all claims")
+    await cluster.remove(holder)
+    await cluster.remove(await cluster.bound("next"))
+    await no_quarantine(cluster)
+    assert await cluster.events("QuarantineEnded") == []
 
 
 @pytest.mark.usefixtures("patient_filter")

@@ -26,6 +26,10 @@ def evicting(**rules):
     return {"health": {"eviction": {"enabled": True, "after": "1s", **rules}}}
 
 
+async def events_saying(cluster, reason, text):
+    return [event for event in await cluster.events(reason) if text in event["message"]]
+
+
 async def moved_to(cluster, app, count=1):
     async def there():
         pods = await cluster.all(kinds.POD, "default", labelSelector=f"app={app}")
@@ -76,6 +80,52 @@ async def test_the_breaker_outlasts_a_restart_and_observing_only_counts(cluster)
     await cluster.restart_extender()
     await cluster.reaches("pods_on_broken_devices", 1, cause="Breaker")
     assert (await cluster.metric("eviction_breaker_open", driver=GPU), await cluster.terminating()) == (1, [])
+
+    # Events are sent in order, so any repeat has been by the time that this later one arrives.
+    await cluster.delete(next(q for q in await cluster.quarantines()))
+    (ended,) = await until(lambda: events_saying(cluster, "QuarantineEnded", "deleted"), "the Event")
+    told = [
+        event["involvedObject"]["name"]
+        for r in ("DeviceUnhealthy", "StaysOnDevice")
+        for event in await cluster.events(r)
+    ]
+    assert (ended["type"], told.count(first["metadata"]["name"]), told.count(first["spec"]["nodeName"])) == (
+        "Warning",
+        2,
+        1,
+    )
+
+
+async def test_a_job_that_an_eviction_would_fail_keeps_its_pod_and_the_others_heal(cluster):
+    await cluster.gpu_nodes("n1", gpus=8)
+    await cluster.start(policy=evicting())
+    ignoring = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
+    specs = {
+        "no-retry": {"backoffLimit": 0},
+        "ignoring": {"backoffLimit": 0, "podFailurePolicy": ignoring},
+        "one-retry": {"backoffLimit": 1, "parallelism": 2, "completions": 2},
+    }
+    template = {"spec": objects.pod("", templates=["gpus-1"], restartPolicy="Never")["spec"]}
+    for name, spec in specs.items():
+        metadata = {"name": name, "namespace": "default"}
+        await cluster.create(
+            {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec | {"template": template}}
+        )
+    await cluster.running(4)
+    assert (await cluster.cli("quarantine", *(f"{GPU}/n1/gpu-{n}" for n in range(4)), "--fault", "--reason=x"))[0] == 0
+    await cluster.reaches("pods_on_broken_devices", 2, cause="WouldFailJob")
+
+    async def both_evicted():
+        return len(await cluster.terminating()) == 2
+
+    await until(both_evicted, "the evictions")
+    for name in await cluster.terminating():
+        await cluster.set_status(await cluster.pod(name), {"phase": "Failed"})
+    await cluster.running(4, fieldSelector="status.phase!=Failed")
+    jobs = await cluster.all(kinds.JOB, "default")
+    assert [job["status"].get("conditions") for job in jobs] == [None] * 3
+    stayed = await events_saying(cluster, "StaysOnDevice", "podFailurePolicy")
+    assert sorted(event["involvedObject"]["name"][:8] for event in stayed) == ["no-retry", "one-retr"]
 
 
 async def test_each_flap_has_its_events_and_doubles_the_quarantine(cluster):
@@ -153,8 +203,9 @@ async def test_a_handler_with_the_charts_role_declares_a_fault_and_can_do_nothin
     await cluster.deploy("worker", 1, templates=["gpu"], scheduler=HOME)
     await cluster.running(1)
     for _ in range(2):
-        command = ("quarantine", "GPU-0", "GPU-1", "--fault", "--reason=XID 48", "--for=6h")
-        assert (await cluster.cli(*command, kubeconfig=handler))[::2] == (0, "")
+        command = ("quarantine", "GPU-0", "GPU-off-the-bus", "GPU-1", "--fault", "--reason=XID 48", "--for=6h")
+        code, _, error = await cluster.cli(*command, kubeconfig=handler)
+        assert (code, error.count("there is no device"), "GPU-off-the-bus" in error) == (2, 1, True)
     await cluster.reaches("devices", 2, health="Unhealthy")
     assert await moved_to(cluster, "worker") == ["gpu-2"]
     assert await cluster.events("DeviceUnhealthy")
@@ -204,6 +255,8 @@ async def test_after_an_upgrade_it_leaves_the_earlier_releases_placeholder_while
         "quarantine",
         FIRST,
         "--reason=x",
+        "--policy",  # That release cannot read today's ConfigMap.
+        cluster.sandbox.write("presets.yaml", "version: 1"),
         "--kubeconfig",
         cluster.sandbox.kubeconfig,
     ]

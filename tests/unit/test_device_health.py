@@ -1,6 +1,7 @@
 import pytest
 
 from extender.sandbox import objects
+from policy.devices import quarantine
 from policy.model import claims, classes
 from policy.model.quarantines import Record, parse_device
 from tests.support.builders import DRIVER, allocated, running, sample, with_devices
@@ -134,3 +135,14 @@ def test_the_stored_form_of_a_quarantine_is_read_whole(offline):
         want = Record(parse_device(f"{DRIVER}/n1/d0"), "pod", "reported by pod default/old", 1893456000)
         assert parse(PLACEHOLDER).quarantine.record == want
     assert states(offline, [*with_devices(objects.device("d0")), PLACEHOLDER]) == {"d0": "Unhealthy"}
+
+
+@pytest.mark.parametrize(
+    ("maintenance", "fault", "end"), [(10, 20, 20), (20, 10, 20), (10, None, None), (None, 10, None)]
+)
+def test_a_fault_declared_during_maintenance_keeps_the_device_out_until_both_are_over(maintenance, fault, end):
+    device = parse_device(f"{DRIVER}/n1/d0")
+    written = quarantine.by_hand(
+        Record(device, "fault", "xid", fault), Record(device, "maintenance", "fans", maintenance)
+    )
+    assert written == Record(device, "maintenance", "fans", end)
