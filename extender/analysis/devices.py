@@ -1,7 +1,9 @@
 """Describes each device: its holders, worth and health."""
 
 from extender.cache.cluster import Cluster
-from policy.devices import health
+from policy.devices import health, shares
+from policy.devices.allocator import NodeDevices
+from policy.devices.shares import CardShare
 from policy.model import claims, quantity, quarantines, resource_mappings
 from policy.model.claims import Claim, DeviceResult
 from policy.model.fields import Json, Malformed
@@ -37,7 +39,20 @@ def describe_all(cluster: Cluster) -> dict[DeviceId, Json]:
     for _, claim in sorted(cluster.claims.items.items()):
         for result in () if cluster.health.owned(claim.quarantine) else claim.results or ():
             held.setdefault(result.device, []).append((claim, result))
-    return {device: _describe(cluster, device, held[device]) for device in sorted(held)}
+    everything = NodeDevices(tuple(s for pool in cluster.inventory.pools.values() for s in pool.slice_infos))
+    cards = {(card.pool.id, name): card for card in shares.of_cards(everything) for name in card.devices}
+    return {d: _describe(cluster, d, held[d]) | _room(cards.get(d), d.name) for d in sorted(held)}
+
+
+def _room(card: CardShare | None, name: str) -> Json:
+    """A device that is in no slice has no card."""
+    if not card:
+        return {"free": False, "overlappedBy": [], "card": None}
+    return {
+        "free": shares.is_allocatable(card.pool, name),
+        "overlappedBy": shares.in_the_way(card.pool, name),
+        "card": {"used": shares.rounded(card.used), "free": shares.rounded(card.free)},
+    }
 
 
 def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, DeviceResult]]) -> Json:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from extender.analysis.what_if import WhatIf
 from extender.cache.cluster import Cluster
-from policy.devices.allocator import MAX_DEVICES_PER_CLAIM
-from policy.devices.pools import Pool
+from policy.devices import shares
+from policy.devices.allocator import MAX_DEVICES_PER_CLAIM, NodeDevices
+from policy.devices.shares import CardShare
 from policy.model import kinds, quantity
 from policy.model.fields import Json
 from policy.placement.node_info import NodeInfo
@@ -48,17 +49,17 @@ def describe(node_info: NodeInfo) -> Json:
 
 
 def _group(name: str, node_infos: Sequence[NodeInfo]) -> Json:
-    """`whole` gives, by driver, the nodes with every device free, and the most free devices on any one node."""
+    """`whole` gives, by driver, the nodes with every card free, and the most devices that any one node could give."""
     whole: Json = {}
     for node_info in node_infos:
-        for driver, counts in _devices([node_info]).items():
+        for driver, totals in shares.by_driver(_cards([node_info])).items():
             figures = whole.setdefault(driver, {"nodes": 0, "largestClaim": 0})
             if not (node_info.node.is_cordoned or node_info.closed):
-                figures["nodes"] += 0 < counts["free"] == counts["total"]
-                figures["largestClaim"] = max(figures["largestClaim"], min(counts["free"], MAX_DEVICES_PER_CLAIM))
+                figures["nodes"] += totals.whole
+                figures["largestClaim"] = max(figures["largestClaim"], min(totals.available, MAX_DEVICES_PER_CLAIM))
     cordoned = [node_info for node_info in node_infos if node_info.node.is_cordoned]
     idle = quantity.total({r: n for r, n in c.free.items() if n > 0 and quantity.is_compute(r)} for c in cordoned)
-    devices = {f"devices/{driver}": str(counts["free"]) for driver, counts in _devices(cordoned).items()}
+    devices = {f"devices/{driver}": str(counts["free"]) for driver, counts in _devices(_cards(cordoned)).items()}
     return _totals(name, node_infos) | {
         "whole": dict(sorted(whole.items())),
         "freeOnCordoned": quantity.format_amounts(idle) | devices,
@@ -71,7 +72,7 @@ def _totals(name: str, node_infos: Sequence[NodeInfo]) -> Json:
         quantity.total(getattr(node_info, part) for node_info in node_infos) for part in ("used", "requested", "hidden")
     )
     over = {resource for node_info in node_infos for resource in node_info.overcommitted()}
-    resources = {}
+    resources, card_shares = {}, _cards(node_infos)
     for resource in sorted({*allocatable, *used}):
         whole, taken, asked = (amounts.get(resource, 0) for amounts in (allocatable, used, requested))
         if resource in over or taken != asked or (quantity.is_compute(resource) and whole):
@@ -85,23 +86,26 @@ def _totals(name: str, node_infos: Sequence[NodeInfo]) -> Json:
         "hidden": quantity.format_amounts({resource: amount for resource, amount in hidden.items() if amount}),
         "pods": sum(len(node_info.holders) for node_info in node_infos),
         "resources": resources,
-        "devices": _devices(node_infos),
+        "devices": _devices(card_shares),
+        "cards": {
+            driver: {"total": totals.cards, "used": shares.rounded(totals.used), "free": shares.rounded(totals.free)}
+            for driver, totals in shares.by_driver(card_shares).items()
+        },
     }
 
 
-def _devices(node_infos: Sequence[NodeInfo]) -> Json:
-    """By driver. A device that several nodes reach counts once, and a shared one is allocated from its first share."""
+def _devices(card_shares: Sequence[CardShare]) -> Json:
+    """By driver. A shared device is allocated from its first share, and `free` is the most that could go together."""
     counts: dict[str, Counter[str]] = {}
-    seen = {}
-    for node_info in node_infos:
-        for pool, source, device_set, _ in node_info.node_devices.slice_infos:
-            seen[source.name, device_set] = pool
-    done: dict[Pool, set[str]] = {}
-    for (_, device_set), pool in seen.items():
-        names = device_set.by_name.keys() - done.setdefault(pool, set())
-        done[pool] |= names
-        allocated = {n for n, uses in pool.uses.items() if n in names and not all(use.placeholder for use in uses)}
-        withheld = (pool.faulty() | pool.tainted()) & names - allocated
-        figures = {"total": len(names), "allocated": len(allocated), "withheld": len(withheld)}
-        counts.setdefault(pool.id.driver, Counter()).update(figures, free=len(names) - len(allocated) - len(withheld))
+    for pool, names, _, _, available in card_shares:
+        allocated = {name for name in names if not all(use.placeholder for use in pool.uses.get(name, ()))}
+        withheld = shares.withheld(pool).intersection(names) - allocated
+        figures = {"total": len(names), "allocated": len(allocated), "withheld": len(withheld), "free": len(available)}
+        counts.setdefault(pool.id.driver, Counter()).update(figures)
     return {driver: dict(figures) for driver, figures in sorted(counts.items())}
+
+
+def _cards(node_infos: Sequence[NodeInfo]) -> list[CardShare]:
+    """A card that several nodes reach is given once."""
+    reached = {(s.source.name, s.device_set): s for n in node_infos for s in n.node_devices.slice_infos}
+    return shares.of_cards(NodeDevices(tuple(reached.values())))

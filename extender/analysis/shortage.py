@@ -4,9 +4,12 @@ from collections import Counter
 from typing import NamedTuple
 
 from extender.cache.cluster import Cluster
-from policy.devices import pools, supply
+from policy.devices import pools, shares, supply
+from policy.devices.allocator import NodeDevices
+from policy.devices.pools import DeviceSet
 from policy.devices.supply import Supply
 from policy.model.claims import ClaimKey
+from policy.model.requests import Request
 from policy.placement.evaluator import never
 from policy.placement.node_info import NodeInfo
 
@@ -47,8 +50,8 @@ def find(cluster: Cluster, node_info: NodeInfo, supplies: list[list[Supply]]) ->
             found.append(min(filter(None, each), key=lambda shortage: rank(shortage.cause)))
     if found:
         return max(found, key=lambda shortage: rank(shortage.cause))
-    if shares := [key for options in supplies for counted in options for key in counted.shares]:
-        return Shortage(TAKEN, "the shared devices have too little left", holders=_holders(cluster, shares))
+    if keys := [key for options in supplies for counted in options for key in counted.shares]:
+        return Shortage(TAKEN, "the shared devices have too little left", holders=_holders(cluster, keys))
     return Shortage(NO_COMBINATION, f"enough devices match, but {MEANINGS[NO_COMBINATION]}")
 
 
@@ -69,17 +72,40 @@ def _of(cluster: Cluster, node_info: NodeInfo, counted: Supply, needs: int) -> S
                 INCOMPLETE, f"no device of {name} is listed, and pool {'/'.join(broken)} is incomplete", needs
             )
         return Shortage(NONE, f"the node has no devices of {name}", needs)
-    if counted.shareable or needs <= free:
+    if counted.shareable:
         return None
-    parts = {INCOMPLETE: counted.incomplete, BROKEN: counted.broken, TAKEN: len(counted.taken)}
-    words = {INCOMPLETE: "in an incomplete pool", BROKEN: "broken or tainted", TAKEN: "taken"}
+    overlapping, in_the_way = (0, []) if request.admin else _overlapping(cluster, node_info, request)
+    if needs <= (free := free - overlapping):
+        return None
+    parts = {"in an incomplete pool": counted.incomplete, "broken or tainted": counted.broken}
+    parts |= {"taken": len(counted.taken), "overlapping others": overlapping}
     if counted.incomplete:
         cause = INCOMPLETE
+    elif counted.matching - counted.broken < needs:
+        cause = TOO_FEW if counted.matching < needs else BROKEN
     else:
-        cause = TOO_FEW if counted.matching < needs else BROKEN if counted.matching - counted.broken < needs else TAKEN
-    rest = "".join(f", {count} {words[part]}" for part, count in parts.items() if count)
+        cause = TAKEN if counted.taken or in_the_way else NO_COMBINATION
+    rest = "".join(f", {count} {words}" for words, count in parts.items() if count)
     message = f"{name}: needs {needs}, {free} free{rest}" + (f", of only {counted.matching}" * (cause == TOO_FEW))
-    return Shortage(cause, message, needs, free, _holders(cluster, counted.taken))
+    beside = [key for key in in_the_way if key not in counted.taken]
+    return Shortage(cause, message, needs, free, _holders(cluster, counted.taken + beside))
+
+
+def _overlapping(cluster: Cluster, node_info: NodeInfo, request: Request) -> tuple[int, list[ClaimKey]]:
+    """How many of the request's idle devices could not be allocated with the rest, and the claims on their cards."""
+    selectors = cluster.classes.items[request.device_class].selectors + request.selectors
+    selected = [
+        slice_info._replace(device_set=DeviceSet(slice_info.device_set.select(selectors, never).items))
+        for slice_info in node_info.node_devices.slice_infos
+        if slice_info.pool.cards
+    ]
+    count, claims = 0, []
+    for pool, names, _, _, available in shares.of_cards(NodeDevices(tuple(selected))):
+        idle = set(names) - pool.uses.keys() - shares.withheld(pool)
+        count += len(idle) - len(available)
+        others = {other for name in idle for other in shares.in_the_way(pool, name)}
+        claims += [use.claim for other in sorted(others) for use in pool.uses[other]]
+    return count, claims
 
 
 def _holders(cluster: Cluster, claims: list[ClaimKey]) -> tuple[tuple[str, int], ...]:

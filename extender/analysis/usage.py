@@ -1,11 +1,11 @@
 """Sums what each namespace's pods request and claim, against its quotas."""
 
-from collections import Counter
 from collections.abc import Collection
 
 from extender.analysis.claim_quotas import ClaimQuotas
 from extender.cache.cluster import Cluster
 from policy.accounting.quota import QuotaLine
+from policy.devices import shares
 from policy.model import matching, quantity
 from policy.model.fields import Json
 from policy.model.matching import Selector
@@ -26,8 +26,8 @@ def by_namespace(cluster: Cluster, wanted: Collection[str], selector: Selector) 
 def _describe(cluster: Cluster, name: str, pod_infos: list[PodInfo], of_claims: list[QuotaLine]) -> Json:
     total = quantity.total(pod_info.total for pod_info in pod_infos)
     requested = quantity.total(pod_info.requested for pod_info in pod_infos)
-    claims = map(cluster.claims.items.get, {key for pod_info in pod_infos for key in pod_info.pod.claim_keys()})
-    devices = {result.device for claim in claims if claim for result in claim.results or () if not result.admin}
+    claims = {key for pod_info in pod_infos for key in pod_info.pod.claim_keys()}
+    cards = shares.held_by(filter(None, map(cluster.claims.items.get, claims)), cluster.inventory.pools)
     return {
         "name": name,
         "pods": len(pod_infos),
@@ -39,7 +39,7 @@ def _describe(cluster: Cluster, name: str, pod_infos: list[PodInfo], of_claims: 
             }
             for resource, amount in sorted(total.items())
         },
-        "devices": dict(sorted(Counter(device.pool.driver for device in devices).items())),
+        "devices": {driver: shares.rounded(share) for driver, share in sorted(cards.items())},
         "quotas": list(map(_quota_line, cluster.quotas.usage(name) + of_claims)),
     }
 

@@ -72,7 +72,7 @@ def command(
 
 
 def _print(report: Json, wide: bool) -> None:
-    headers = ("NODE", "DEVICE", "HELD BY", "WORTH", "HEALTH", "IDENTITY", *(["CLAIMS"] if wide else []))
+    headers = ("NODE", "DEVICE", "HELD BY", "WORTH", "HEALTH", "IDENTITY", *(["CLAIMS", "CARD FREE"] if wide else []))
     output.print_table(headers, (_row(device)[: len(headers)] for device in report["devices"]))
     notes = [f"Ambiguous, so no device is condemned: {line}" for line in report["ambiguousReports"]]
     if report["unmappedDrivers"]:
@@ -101,9 +101,11 @@ def _row(device: Json) -> tuple[str | list[str], ...]:
         device["node"] or "(several)" if device["listed"] else device["node"] or "",
         ["{driver}/{pool}/{device}".format(**device), *([] if device["listed"] else ["(in no slice)"])],
         [holder["pod"] or f"claim {holder['claim']}" for holder in device["holders"]]
-        + (["HELD TWICE"] if device["heldTwice"] else []),
+        + (["HELD TWICE"] if device["heldTwice"] else [])
+        + ([f"(overlaps {output.some(device['overlappedBy'])})"] if device["overlappedBy"] else []),
         values + (["(mirrored)"] if device["accounting"] == "mirrored" else []),
         state,
         [device[fact] for fact in claims.IDENTITY_ATTRIBUTES if device[fact]],
         [" ".join((holder["claim"], *output.pairs(holder["consumed"]))) for holder in device["holders"]],
+        str(device["card"]["free"]) if device["card"] else "",
     )

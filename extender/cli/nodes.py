@@ -68,14 +68,19 @@ def _print(report: Json, wide: bool) -> None:
 
 
 def _rows(subject: Json, wide: bool) -> Iterator[tuple[str, ...]]:
-    """One for each resource, and one for each driver's devices."""
+    """One for each resource, one for each driver's devices, and one for its cards where they say otherwise."""
     cordoned = "CORDONED" if subject.get("cordoned") else ""
     for name, amounts in subject["resources"].items():
         more = (amounts["kept"], str(subject["pods"])) if wide else ()
         mark = "OVERCOMMITTED" if amounts["overcommitted"] else "CLOSED" if subject.get("closed") else ""
         mark = " ".join(filter(None, (mark, cordoned)))
         yield subject["name"], name, *(amounts[p] for p in PARTS), subject["hidden"].get(name, "0"), *more, mark
+    more = ("0", str(subject["pods"])) if wide else ()
     for driver, counts in subject["devices"].items():
         figures = map(str, (counts["total"], 0, counts["allocated"], counts["free"], 0))
         mark = " ".join(filter(None, (counts["withheld"] and f"{counts['withheld']} WITHHELD", cordoned)))
-        yield subject["name"], f"devices/{driver}", *figures, *(("0", str(subject["pods"])) if wide else ()), mark
+        yield subject["name"], f"devices/{driver}", *figures, *more, mark
+        cards = subject["cards"][driver]
+        if (cards["total"], cards["used"], cards["free"]) != (counts["total"], counts["allocated"], counts["free"]):
+            figures = map(str, (cards["total"], 0, cards["used"], cards["free"], 0))
+            yield subject["name"], f"cards/{driver}", *figures, *more, cordoned
