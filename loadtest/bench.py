@@ -11,6 +11,8 @@ import orjson
 import psutil
 
 from loadtest import chart, files, latency, preemption, rig, scale, scheduling, throughput, waiting, webhook
+from loadtest.fill import measure as fill
+from loadtest.fill.trace import BadTrace
 from loadtest.generator import MIXED, SMALL
 from loadtest.latency import NOOP
 from loadtest.throughput import ALPHA, CONTROL, OURS, STOCK, UNSCORED, USUAL, USUAL_UNSCORED, Case
@@ -63,14 +65,20 @@ TINY: Parts = {
 @click.command()
 @click.option(
     "--only",
-    type=click.Choice(["throughput", *FULL]),
+    type=click.Choice(["throughput", *FULL, "fill", "fill-simulated", "fill-scheduled"]),
     multiple=True,
     help="Run these parts, and keep the others' results.",
 )
 @click.option("--tiny", is_flag=True, help="Only to show that it works: the figures mean nothing.")
+@click.option(
+    "--traces",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The folder of the GPU traces. Without it the fill test is left out.",
+)
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="build/bench", show_default=True)
-def main(only: tuple[str, ...], tiny: bool, out: Path) -> None:
+def main(only: tuple[str, ...], tiny: bool, traces: Path | None, out: Path) -> None:
     """Compare the stock scheduler, a no-op extender and dra-extender."""
+    parts = (TINY if tiny else FULL) | _fill_parts(traces, tiny, only)
     out.mkdir(parents=True, exist_ok=True)
     path = out / "bench.json"
     results: Json = orjson.loads(path.read_bytes()) if only and path.exists() else {}
@@ -81,14 +89,31 @@ def main(only: tuple[str, ...], tiny: bool, out: Path) -> None:
         "python": platform.python_version(),
         "kubernetes": rig.VERSION,
     }
-    parts = TINY if tiny else FULL
     for name in [name for name in parts if not only or {name, name.partition("-")[0]} & set(only)]:
         click.echo(f"Measuring {name}...", err=True)
         results[name] = _rounded(parts[name]())
         click.echo(orjson.dumps({name: results[name]}))
         path.write_bytes(orjson.dumps(results, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
-    chart.draw(results, out / "bench.png")
-    click.echo(f"Wrote {path} and {out / 'bench.png'}", err=True)
+    if any(name.startswith("throughput-") for name in results):
+        chart.draw(results, out / "bench.png")
+    if "fill-simulated" in results:
+        chart.draw_fill(results["fill-simulated"], out / "fill.png")
+    click.echo(f"Wrote {path}, and the charts beside it.", err=True)
+
+
+def _fill_parts(folder: Path | None, tiny: bool, only: tuple[str, ...]) -> Parts:
+    if not folder:
+        if any(name.startswith("fill") for name in only):
+            raise click.UsageError("the fill test needs --traces")
+        return {}
+    try:
+        traces = fill.read(folder)
+    except BadTrace as error:
+        raise click.BadParameter(str(error), param_hint="--traces") from None
+    return {
+        "fill-simulated": partial(fill.simulated, traces, seeds=1 if tiny else 10),
+        "fill-scheduled": partial(fill.scheduled, traces),
+    }
 
 
 def _rounded(value: object) -> object:

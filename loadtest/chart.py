@@ -5,11 +5,13 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from loadtest.fill.measure import FGD
 from loadtest.latency import NOOP
 from loadtest.throughput import ALPHA, CONTROL, OURS, STOCK
 from policy.model.fields import Json
 
 _COLOURS = {STOCK: "#c8c8c8", NOOP: "#707070", CONTROL: "#a0a0a0", OURS: "#1f6fb2", ALPHA: "#d9822b"}
+_FILL_FROM = 80
 
 
 def draw(results: Json, path: Path) -> None:
@@ -20,6 +22,23 @@ def draw(results: Json, path: Path) -> None:
     _ratios(right, cases)
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def draw_fill(simulated: Json, path: Path) -> None:
+    """For each list of pods, the GPUs left idle as more and more are asked for."""
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    for axes, (name, rules) in zip(
+        figure.subplots(1, len(simulated), squeeze=False)[0], simulated.items(), strict=True
+    ):
+        for rule, colour in ((FGD, _COLOURS[NOOP]), (OURS, _COLOURS[OURS])):
+            curve = rules[rule]["curve"]
+            label = f"{rule}: {rules[rule]['allocated']['mean']:.1f}% allocated"
+            axes.plot(range(_FILL_FROM, len(curve)), [100 - y for y in curve[_FILL_FROM:]], color=colour, label=label)
+        axes.set(title=name, xlabel="GPUs asked for, % of the cluster", ylim=(0, 100 - _FILL_FROM))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+    figure.axes[0].set_ylabel("GPUs not allocated, %")
     figure.savefig(path, dpi=110)
 
 

@@ -1,10 +1,11 @@
 """Ranks nodes by what they would have left, requests and claims counted together."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter
 
-from policy.placement import packing
 from policy.placement.node_info import TOP_SCORE, NodeInfo, Scale, Scoring
+from policy.placement.packing import Packer, Scheduled
 from policy.placement.verdict import PodCost, Verdict
 
 _SCALE = attrgetter("scale")
@@ -15,11 +16,15 @@ _ROUNDING = 1e-9
 
 
 def scores(
-    node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring, packed: Collection[str] = ()
+    node_infos: Sequence[NodeInfo],
+    verdicts: Sequence[Verdict],
+    scoring: Scoring,
+    packer: Packer | None = None,
+    scheduled: Scheduled | None = None,
 ) -> list[int]:
-    """From 0 to 10, and 0 for a node that does not fit. `packed` names the drivers whose devices are packed."""
-    usual = _by_room(node_infos, verdicts, scoring)
-    return packing.scores(node_infos, verdicts, packed, usual) if packed else usual
+    """From 0 to 10, and 0 for a node that does not fit. A policy that packs has a `packer`."""
+    usual = partial(_by_room, scoring=scoring)
+    return packer.scores(node_infos, verdicts, usual, scheduled) if packer else usual(node_infos, verdicts)
 
 
 def _by_room(node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring) -> list[int]:

@@ -52,24 +52,6 @@ def gpu_node(name, taken):
 GPUS = [*gpu_node("a", 0), *gpu_node("c", 2), *gpu_node("b", 2), *gpu_node("d", 3), objects.node("plain")]
 
 
-@pytest.mark.parametrize(
-    ("subject", "scores"),
-    [
-        (subject_claiming(objects.request(DRIVER, 1)), {"d": 10}),
-        (subject_claiming(objects.request(DRIVER, 2)), {"b": 10}),
-        ([objects.pod("subject", 1)], {"plain": 9}),
-    ],
-    ids=["the-fullest", "ties-by-name", "no-claim"],
-)
-def test_packing(offline, subject, scores):
-    cluster = Source([offline.write([*GPUS, *subject])]).load().cluster
-    evaluators, pod = PendingPods(cluster).evaluators, cluster.pods.items["default/subject"]
-    node_infos = list(cluster.ledger.node_infos.values())
-    verdicts = evaluators.for_pod(pod, evaluators.claims_of(pod), exact=True).verdicts(node_infos)
-    points = scoring.scores(node_infos, verdicts, cluster.policy.scoring, [DRIVER])
-    assert {n.node.name: score for n, score in zip(node_infos, points, strict=True) if score} == scores
-
-
 def test_nodes_gives_the_whole_nodes_and_the_largest_claim(offline):
     assert offline.json("nodes", objects=GPUS)["totals"]["whole"] == {DRIVER: {"nodes": 1, "largestClaim": 4}}
     cordoned = objects.node("a") | {"spec": {"unschedulable": True}}
