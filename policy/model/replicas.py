@@ -131,6 +131,10 @@ def _has_all_of(stored: object, written: object) -> bool:
     return written in (None, {}, []) or str(stored).lower() == str(written).lower()
 
 
+def _template_length(replica_set: Json) -> int:
+    return len(str(fields.section(replica_set, "spec").get("template")))
+
+
 def _of_replica_set(owner: _Owner, workload: Json, existing: Existing) -> Iterator[PodSet]:
     spec = fields.section(workload, "spec")
     template = fields.section(spec, "template")
@@ -142,7 +146,8 @@ def _of_deployment(owner: _Owner, workload: Json, existing: Existing) -> Iterato
     spec, prefix = fields.section(workload, "spec"), f"{owner.name}-"
     template = fields.section(spec, "template")
     revision, uid = "next" if existing.replica_sets else _revision(owner, template, _TEMPLATE_HASH, existing), ""
-    for replica_set in existing.replica_sets:
+    # An earlier template may have had all of this one and more, so the shortest match comes last, and wins.
+    for replica_set in sorted(existing.replica_sets, key=_template_length, reverse=True):
         metadata, theirs = fields.section(replica_set, "metadata"), fields.section(replica_set, "spec").get("template")
         name = fields.text(metadata, "name")
         if name.rpartition("-")[0] == owner.name and _has_all_of(theirs, template):

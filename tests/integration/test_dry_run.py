@@ -3,9 +3,13 @@
 import asyncio
 import json
 
+import pytest
+
 from extender.sandbox import objects
-from policy.model import kinds
+from extender.sandbox.client import path_of, until
+from policy.model import kinds, replicas, workloads
 from tests.support.cluster import LABEL, quota
+from tests.support.sandbox import STOCK
 from tests.unit.test_workloads import template, workload
 
 RBAC = "rbac.authorization.k8s.io"
@@ -85,3 +89,32 @@ async def test_explain_says_what_admission_would_do(cluster, tmp_path):
     reader = cluster.sandbox.write_kubeconfig({"token": cluster.sandbox.token, "as": "only-reads"})
     code, said, _ = await cluster.cli("explain", "deploy/w", "-n", "maximum", kubeconfig=reader)
     assert (code, "needs the right to create pods" in said, await cluster.all(kinds.POD)) == (0, True, [])
+
+
+@pytest.mark.gates("workloads")
+async def test_the_foreseen_pod_has_the_real_controllers_labels_and_the_webhooks_toleration(cluster):
+    taint = {"key": "example.com/pool", "effect": "NoSchedule"}
+    await cluster.create(objects.node("n1", labels=LABEL) | {"spec": {"taints": [taint]}})
+    stored = await cluster.create(deployment("default", template(scheduler=STOCK)))
+    assert not (await cluster.cli_json("explain", "deploy/w"))["placeable"]
+    await cluster.start_webhook("--scheduler-name=dra-extender", "--route-all", f"--pool-taint={taint['key']}")
+    assert (await cluster.cli_json("explain", "deploy/w"))["placeable"]
+
+    await cluster.api.patch(path_of(stored), {"spec": {"replicas": 1}})
+    indexed = {"completions": 1, "completionMode": "Indexed", "template": template(restartPolicy="Never")}
+    job = await cluster.create(workload("Job", metadata={"namespace": "default"}, **indexed))
+
+    async def both():
+        pods = await cluster.all(kinds.POD, "default")
+        return {pod["metadata"]["ownerReferences"][0]["kind"]: pod for pod in pods} if len(pods) == 2 else None
+
+    real = await until(both, "the controllers' pods")
+    existing = replicas.Existing(replica_sets=await cluster.all(workloads.REPLICA_SET, "default"))
+    written = [deployment("default", template(scheduler=STOCK)), job | {"spec": indexed}]
+    for (pod_set,) in (replicas.pod_sets(raw, existing) for raw in written):
+        ours = pod_set.pod(0)["metadata"]
+        theirs = real[ours["ownerReferences"][0]["kind"]]["metadata"]
+        assert (ours["labels"], ours["ownerReferences"][0]["uid"]) == (
+            theirs["labels"],
+            theirs["ownerReferences"][0]["uid"],
+        )

@@ -6,9 +6,11 @@ import random
 import pytest
 import yaml
 
+from extender.sandbox import objects
 from tests.support.builders import DATA, sample
 from tests.support.cluster import budget, quota
 from tests.support.mutations import mutate
+from tests.unit.test_workloads import MEMBERS
 
 SAMPLES = {"dra-cpu-grouped": "solver", "dra-memory": "router", "example-gpu": "render", "nvidia-gpu": "trainer"}
 CASES = json.loads((DATA / "accounting.json").read_text())
@@ -36,6 +38,14 @@ def test_odd_manifests(offline, seed):
             )
         )
     assert codes == {0, 1, 2}
+
+
+def test_odd_workloads(offline):
+    chance, codes = random.Random(0), set()
+    for raw, _, _ in list(MEMBERS.values()) * 30:
+        cluster = [objects.node("n1"), *mutate([raw], chance)]
+        codes.add(check(offline.run("explain", f"{raw['kind']}/w", objects=cluster)))
+    assert {0, 2} <= codes
 
 
 def test_odd_policies_and_damaged_bytes(offline):

@@ -130,6 +130,7 @@ def replica_set(revision, raw_template):
     ("uid", "replica_sets", "revision"),
     [
         ("", [replica_set("old", template(2)), replica_set("same", template(dnsPolicy="ClusterFirst"))], "same"),
+        ("", [replica_set("same", T), replica_set("more", template(hostNetwork=True))], "same"),
         ("stored", [replica_set("old", template(2))], "next"),
         ("stored", [], "old"),
         ("", [], "next"),
