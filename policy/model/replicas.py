@@ -73,7 +73,7 @@ def pod_sets(workload: Json, existing: Existing) -> list[PodSet]:
     built_in = None if custom else workloads.kind_named(kind)
     version = f"{built_in.group}/v1" if built_in else fields.text(workload, "apiVersion")
     owner = _Owner(version, kind, fields.namespace(metadata), metadata["name"], fields.text(metadata, "uid"))
-    make = _OPERATORS.get(kind, _of_operator) if custom else _BUILT_IN[kind]
+    make = _OPERATORS.get(workload["kind"], _of_operator) if custom else _BUILT_IN[kind]
     if not (found := list(make(owner, workload, existing))):
         raise Malformed("it has no pod template")
     return found
@@ -329,4 +329,8 @@ _BUILT_IN = {
     "Job": _of_job,
     "CronJob": _of_cron_job,
 }
-_OPERATORS = {"JobSet": _of_job_set, "LeaderWorkerSet": _of_leader_worker_set, "TrainJob": _of_train_job}
+_OPERATORS = {
+    "JobSet.jobset.x-k8s.io": _of_job_set,
+    "LeaderWorkerSet.leaderworkerset.x-k8s.io": _of_leader_worker_set,
+    workloads.TRAIN_JOB: _of_train_job,
+}

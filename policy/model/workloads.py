@@ -27,6 +27,7 @@ _BY_SPELLING = {
 }
 DEPLOYMENT = _BY_SPELLING["deployment"]
 REPLICA_SET = _BY_SPELLING["replicaset"]
+TRAIN_JOB = "TrainJob.trainer.kubeflow.org"
 
 
 def kind_named(spelling: str) -> Kind | None:
@@ -37,8 +38,9 @@ def kind_named(spelling: str) -> Kind | None:
 def as_custom(raw: Json) -> Json | None:
     """An operator's object, if it makes pods. Its kind gains its group, so that it passes for none of ours."""
     group = str(raw.get("apiVersion")).rpartition("/")[0]
-    makes_pods = raw["kind"] == "TrainJob" or any(templates_in(raw.get("spec")))
-    return raw | {"kind": f"{raw['kind']}.{group}"} if makes_pods and isinstance(raw.get("metadata"), dict) else None
+    kind = f"{raw['kind']}.{group}"
+    makes_pods = kind == TRAIN_JOB or any(templates_in(raw.get("spec")))
+    return raw | {"kind": kind} if makes_pods and isinstance(raw.get("metadata"), dict) else None
 
 
 def claim_template_of(raw: Json) -> Json | None:
