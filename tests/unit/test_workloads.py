@@ -189,6 +189,7 @@ def test_only_a_binding_condition_that_is_not_met_is_named(offline, status, wait
     reported = {"driver": DRIVER, "pool": "n1", "device": "d", "conditions": [{"type": "Attached", "status": status}]}
     claim["status"] |= {"reservedFor": [{"name": "subject"}], "devices": [reported]}
     cluster = [*with_devices(objects.device("d")), *subject_claiming(), claim]
+    assert bool(offline.json("explain", "subject", objects=cluster)["waiting"]) == waits
     assert ("Attached" in offline.run("explain", "subject", objects=cluster).stdout) == waits
 
 
