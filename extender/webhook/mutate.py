@@ -67,11 +67,7 @@ class Mutator:
             pod, warnings = await self._mutate(came, fields.text(request, "namespace"))
             patch = _patch(came, pod)
             if self.options.observe:
-                changes = [
-                    f"would set {op['path'][1:].replace('/', '.')} to {_shown(op)}"
-                    for op in patch
-                    if "spec" in op["path"]
-                ]
+                changes = [_would(operation) for operation in patch if "spec" in operation["path"]]
                 warnings += changes
                 self._log_once(fields.text(request, "namespace"), came, changes)
             elif patch:
@@ -173,5 +169,9 @@ def _patch(before: Json, after: Json) -> list[Json]:
     return patch
 
 
-def _shown(operation: Json) -> str:
-    return orjson.dumps(operation.get("value")).decode()
+def _would(operation: Json) -> str:
+    """Ours is the last toleration. The API server gives every pod others, which would fill the warning."""
+    where, value = operation["path"][1:].replace("/", "."), operation.get("value")
+    if where == "spec.tolerations":
+        return f"would add a toleration of {operation['value'][-1]['key']}"
+    return f"would set {where} to {orjson.dumps(value).decode()}"

@@ -13,6 +13,7 @@ from extender.sandbox import objects
 from extender.sandbox.client import Client, path_of, until
 from extender.verbs import configuration
 from policy.queue import backoff
+from tests.integration.test_pod_groups import group
 from tests.support import chart
 from tests.support.cluster import LABEL
 from tests.support.sandbox import HOME, MINOR, SHORT_OF_CPU
@@ -41,14 +42,14 @@ def apply(cluster, objects, strict=True, registers=False):
     return applied.stderr
 
 
-async def start_shipped(cluster, config, extender_args, user, scheduler_user):
+async def start_shipped(cluster, config, extender_args, user, scheduler_user, gates=""):
     """With the shipped arguments and configuration, but for paths and ports."""
     if extender_args:
         flags = [arg for arg in extender_args[1:] if not arg.startswith(("--policy", "--kubeconfig"))]
         await cluster.start_extender(*flags, user=user)
         config["extenders"][0]["urlPrefix"] = cluster.extender.url
     config["clientConnection"].pop("kubeconfig", None)
-    cluster.start_scheduler(config=config, kubeconfig=cluster.sandbox.write_kubeconfig(scheduler_user))
+    cluster.start_scheduler(config=config, kubeconfig=cluster.sandbox.write_kubeconfig(scheduler_user), gates=gates)
 
 
 def test_install_yaml_is_what_the_chart_renders():
@@ -109,6 +110,23 @@ async def test_the_default_install_places_pods_under_its_own_roles(own_cluster):
     completed = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}  # As the volume controller would.
     await cluster.api.patch(path_of(wish), {"metadata": completed, "spec": {"volumeName": "v"}})
     await cluster.bound("stores")
+
+
+@pytest.mark.skipif(MINOR != 36, reason="it uses 1.36's PodGroup API")
+@pytest.mark.gates("gangs")
+async def test_the_charts_scheduler_starts_kubernetes_own_gangs_with_no_value_set(own_cluster):
+    cluster = own_cluster
+    flags = ["--no-hooks", "--dry-run=server", "--take-ownership", f"--kubeconfig={cluster.sandbox.kubeconfig}"]
+    rendered = chart.render(version=f"v1.{MINOR}.0", flags=flags)
+    gates = ",".join(flag.partition("=")[2] for flag in container(rendered, "kube-scheduler")["command"][2:])
+    assert "GangScheduling=true" in gates
+    user = {"token": await cluster.token(HOME)}
+    await start_shipped(cluster, scheduler_config(rendered), container(rendered, "extender")["args"], user, user, gates)
+    await cluster.cpu_nodes("n1")
+    member = await group(cluster, "crew", 2)
+    for name in "ab":
+        await cluster.add(name, claimed=4, **member)
+    await cluster.fills({"n1": 8})
 
 
 async def test_observing_runs_under_its_narrower_role(own_cluster):

@@ -393,6 +393,7 @@ def test_a_bound_pod_is_charged_once_and_what_it_hides_is_shown(offline, holder,
 async def test_the_price_follows_slices_that_go_or_are_hidden_by_a_newer_generation():
     admitter = Admitter(*devices("four"), template(wants()), policy={"drivers": RULES})
     cheap, dear = devices("one", node="n2")[0], devices("four", node="n3")[0]
+    cheap["spec"]["pool"]["resourceSliceCount"] = 2  # A node whose own slices are complete would keep them.
     dear["spec"]["pool"] = cheap["spec"]["pool"] | {"generation": 2}
     drop = admitter.cache.cluster.slices.drop
     for change, cpu in (
@@ -445,3 +446,9 @@ async def test_an_observer_logs_once_for_each_workload_and_counts_nothing_as_don
     value = admitter.metrics.registry.get_sample_value
     assert value("dra_extender_webhook_routed_total") == 0
     assert value("dra_extender_webhook_admissions_total", {"result": "observed"}) == 5
+
+
+async def test_observing_names_only_the_toleration_that_it_would_add():
+    admitter = Admitter(routing=Routing("ours", True, "pool"), observe=True)
+    _, warning = await admitter.admit(pod(templates=[], tolerations=[{"key": "theirs"}]))
+    assert ("would add a toleration of pool" in warning, "theirs" in warning) == (True, False)
