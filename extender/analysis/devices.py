@@ -6,32 +6,9 @@ from policy.devices.allocator import NodeDevices
 from policy.devices.shares import CardShare
 from policy.model import claims, quantity, quarantines, resource_mappings
 from policy.model.claims import Claim, DeviceResult
-from policy.model.fields import Json, Malformed
+from policy.model.fields import Json
 from policy.model.histories import History
 from policy.model.slices import DeviceId
-
-
-def find_device(described: dict[DeviceId, Json], name: str) -> DeviceId:
-    """By `DRIVER/POOL/DEVICE`, or by UUID."""
-    found = [d for d, facts in described.items() if name == str(d) or name.lower() == (facts["uuid"] or "/").lower()]
-    if len(found) > 1:
-        raise Malformed(f"which device: {' or '.join(map(str, found))}?")
-    if not found:
-        raise Malformed(f"there is no device {name}: give DRIVER/POOL/DEVICE or a UUID, as `devices` shows them")
-    return found[0]
-
-
-def choose(
-    described: dict[DeviceId, Json], named: list[DeviceId], nodes: tuple[str, ...], driver: str | None
-) -> list[DeviceId]:
-    """The named ones, and those in the nodes' own slices."""
-    chosen = dict.fromkeys(named)
-    for node in nodes:
-        own = [d for d, facts in described.items() if facts["node"] == node and driver in (None, d.pool.driver)]
-        if not own:
-            raise Malformed(f"there is no device{f' of {driver}' if driver else ''} on a node called {node}")
-        chosen |= dict.fromkeys(own)
-    return list(chosen)
 
 
 def describe_all(cluster: Cluster) -> dict[DeviceId, Json]:
@@ -64,7 +41,8 @@ def _describe(cluster: Cluster, device: DeviceId, held: list[tuple[Claim, Device
         for name in names:
             if (value := device_info.device.attributes.get(f"{device.pool.driver}/{name}")) is not None:
                 identity[fact] = str(value)
-    found = next((q for q in cluster.health.quarantines_of(device) if not q.record.ended), None)
+    origins = (DeviceId(device.pool, name) for name in (device.name, *device_info.inherits_from))
+    found = next((q for origin in origins for q in cluster.health.quarantines_of(origin) if not q.record.ended), None)
     return {
         **device.to_json(),
         "node": next(filter(None, (cluster.inventory.node_of(device), *(holder["node"] for holder in holders))), None),

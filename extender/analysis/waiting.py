@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from datetime import datetime
 from typing import NamedTuple
 
-from extender.analysis import shortage, what_if
+from extender.analysis import shortage, stalls, what_if
 from extender.analysis.what_if import ClaimUnavailable, WhatIf
 from extender.cache.cluster import Cluster
 from policy.model.fields import Json
@@ -55,6 +55,8 @@ def _cause(trial: WhatIf, pod: Pod, now: float, judged: dict[Hashable, Cause | N
     pending, first = pod.pending, before_verdict(pod, now, fits=True)
     if first and pending and pending.gates:
         return first
+    if stall := stalls.of_claims(trial.cluster, pod):
+        return Cause(*stall)
     try:
         named, claims = trial.with_claims(pod)
     except ClaimUnavailable as error:

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from extender.analysis.devices import describe_all, find_device
+from extender.analysis import device_names
+from extender.analysis.devices import describe_all
 from extender.analysis.snapshot import Wanted
 from extender.cli import options, output
 from extender.cli.snapshot import Source
@@ -51,7 +52,8 @@ def command(
         for s in cluster.ledger.node_infos[chosen].node_devices.slice_infos
         for name in s.device_set.by_name
     }
-    named = {find_device(everything, name) for name in names}
+    found = (device for name in names for device in device_names.find(cluster.inventory, everything, name))
+    named = {part for device in found for part in cluster.inventory.with_overlapping(device)}
     report = {
         "devices": [
             described

@@ -28,7 +28,7 @@ def command(form: str, names: tuple[str, ...] = (), selector: Selector = (), by:
 
     It only reads, so it is safe to run before installing anything.
     """
-    reading = Source(**source).read(Wanted([kinds.TAINT_RULE]))
+    reading = Source(**source).read(Wanted([kinds.TAINT_RULE], in_files=[kinds.NODE, kinds.SLICE]))
     report = summarize(reading.cluster, options.chosen_nodes(reading.cluster, names, selector), by)
     output.print_report(report | {"policy": reading.policy}, form, _print)
 

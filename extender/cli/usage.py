@@ -27,7 +27,7 @@ def command(names: tuple[str, ...], selector: Selector, form: str, **source: Any
     origin = Source(**source)
     wanted = {*names, *filter(None, [origin.scope, origin.namespace])}
     origin = origin._replace(scope=min(wanted) if len(wanted) == 1 else None, namespace=None)
-    reading = origin.read(Wanted([kinds.QUOTA], partial=True, counts_quota=True))
+    reading = origin.read(Wanted([kinds.QUOTA], partial=True, counts_quota=True, in_files=[kinds.SLICE]))
     report = {
         "namespaces": usage.by_namespace(reading.cluster, wanted, selector),
         "forbidden": reading.forbidden,

@@ -175,6 +175,19 @@ def test_a_url_is_read_like_a_file(offline):
     assert "/x: HTTP Error 404" in absent.stderr
 
 
+@pytest.mark.parametrize(
+    ("command", "content", "kind"),
+    [
+        ("nodes", [running("p", 99)], "Node"),
+        ("nodes", [objects.node("n1"), running("p", claims=["c"]), allocated("c", "d")], "ResourceSlice"),
+        ("usage", [running("p", claims=["c"]), allocated("c", "d")], "ResourceSlice"),
+    ],
+)
+def test_a_dump_that_lacks_a_kind_is_no_sound_cluster(offline, command, content, kind):
+    result = offline.run(command, objects=content)
+    assert (result.exit_code, f"the files have no {kind}." in result.stderr) == (2, True)
+
+
 def test_a_yaml_dump_takes_a_few_times_its_size_in_memory():
     content = yaml.safe_dump({"items": [running(f"p{n}", 1) for n in range(300)]}).encode()
     tracemalloc.start()

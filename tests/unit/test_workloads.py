@@ -191,6 +191,7 @@ def test_only_a_binding_condition_that_is_not_met_is_named(offline, status, wait
     cluster = [*with_devices(objects.device("d")), *subject_claiming(), claim]
     assert bool(offline.json("explain", "subject", objects=cluster)["waiting"]) == waits
     assert ("Attached" in offline.run("explain", "subject", objects=cluster).stdout) == waits
+    assert ("Attached" in offline.run("pending", objects=cluster).stdout) == waits
 
 
 def test_a_pod_that_was_bound_away_from_its_devices_never_starts(offline):
