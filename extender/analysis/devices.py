@@ -26,7 +26,7 @@ def _room(card: CardShare | None, name: str) -> Json:
     if not card:
         return {"free": False, "overlappedBy": [], "card": None}
     return {
-        "free": shares.is_allocatable(card.pool, name),
+        "free": shares.is_allocatable(card, name),
         "overlappedBy": shares.in_the_way(card.pool, name),
         "card": {"used": shares.rounded(card.used), "free": shares.rounded(card.free)},
     }

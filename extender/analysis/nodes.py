@@ -97,9 +97,9 @@ def _totals(name: str, node_infos: Sequence[NodeInfo]) -> Json:
 def _devices(card_shares: Sequence[CardShare]) -> Json:
     """By driver. A shared device is allocated from its first share, and `free` is the most that could go together."""
     counts: dict[str, Counter[str]] = {}
-    for pool, names, _, _, available in card_shares:
+    for pool, names, _, _, available, unusable in card_shares:
         allocated = {name for name in names if not all(use.placeholder for use in pool.uses.get(name, ()))}
-        withheld = shares.withheld(pool).intersection(names) - allocated
+        withheld = set(unusable) - allocated
         figures = {"total": len(names), "allocated": len(allocated), "withheld": len(withheld), "free": len(available)}
         counts.setdefault(pool.id.driver, Counter()).update(figures)
     return {driver: dict(figures) for driver, figures in sorted(counts.items())}

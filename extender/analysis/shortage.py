@@ -67,7 +67,7 @@ def _of(cluster: Cluster, node_info: NodeInfo, counted: Supply, needs: int) -> S
         bare = request._replace(selectors=())
         if others := supply.count(bare, cluster.classes.items, slice_infos, never, pools.match_in_process).matching:
             return Shortage(WRONG_MODEL, f"none of the {others} devices of {name} matches the selectors", needs)
-        if broken := next((s.pool.id for s in slice_infos if not s.pool.valid), None):
+        if broken := next((s.pool.id for s in slice_infos if not s.usable), None):
             return Shortage(
                 INCOMPLETE, f"no device of {name} is listed, and pool {'/'.join(broken)} is incomplete", needs
             )
@@ -100,8 +100,8 @@ def _overlapping(cluster: Cluster, node_info: NodeInfo, request: Request) -> tup
         if slice_info.pool.cards
     ]
     count, claims = 0, []
-    for pool, names, _, _, available in shares.of_cards(NodeDevices(tuple(selected))):
-        idle = set(names) - pool.uses.keys() - shares.withheld(pool)
+    for pool, names, _, _, available, withheld in shares.of_cards(NodeDevices(tuple(selected))):
+        idle = set(names) - pool.uses.keys() - set(withheld)
         count += len(idle) - len(available)
         others = {other for name in idle for other in shares.in_the_way(pool, name)}
         claims += [use.claim for other in sorted(others) for use in pool.uses[other]]

@@ -1,19 +1,21 @@
 """The gauges: what the ledger holds when Prometheus asks."""
 
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import prometheus_client
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
+from extender.controllers import capacity_gauges
 from extender.controllers.broken_devices import BrokenDeviceController
 from extender.kube import statuses
 from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
 from extender.queue.pending import PendingPods
+from extender.telemetry.gauge import Gauge, single
 from extender.telemetry.metrics import PREFIX, Metrics
 from policy.accounting import footprint
 from policy.devices import health
@@ -24,13 +26,6 @@ from policy.model.quantity import NANO
 from policy.placement.node_info import NodeInfo
 
 _SAMPLES_PER_STEP = 200
-
-
-class _Gauge(NamedTuple):
-    name: str
-    meaning: str
-    labels: list[str]
-    samples: Mapping[tuple[str, ...], float]
 
 
 @dataclass
@@ -66,6 +61,8 @@ class GaugeCollector:
         gauges = self._process()
         if not self.readiness.cache_problem():  # Figures from half a cache would raise false alarms.
             gauges += await self._nodes(pacer) + await self._devices(pacer) + self._faults()
+            gauges += await capacity_gauges.of_cards(self.pending.cluster, pacer)
+            gauges += await capacity_gauges.of_waiting(self.pending.cluster, time.time(), pacer)
         parts = [prometheus_client.generate_latest(self.metrics.registry)]
         for name, meaning, labels, samples in gauges:
             items = list(samples.items())
@@ -78,21 +75,20 @@ class GaugeCollector:
                 await pacer.yield_if_due()
         return b"".join(parts)
 
-    def _process(self) -> list[_Gauge]:
+    def _process(self) -> list[Gauge]:
         now, cluster, shape = self.pending.clock(), self.pending.cluster, self.status_writer.shape
         ages: dict[tuple[str, ...], float] = {
             (i.kind.name,): now - i.contact for i in self.readiness.informers if i.contact is not None
         }
-        blocked = [now - queued.since for queued in self.pending.queued.values() if queued.is_blocked]
+        blocked = sum(queued.is_blocked for queued in self.pending.queued.values())
         return [
-            _single("ready", "1 while the cache is complete and fresh.", not self.readiness.cache_problem()),
-            _single("leader", "1 while this replica answers verbs.", self.readiness.leading),
-            _single("observing", "1 under --observe.", self.observing),
-            _single("reservations", "Binds that the watches have not yet confirmed.", len(cluster.assumed_pods)),
-            _single("blocked_pods", "Pending pods that the scheduler would place, but for us.", len(blocked)),
-            _single("longest_blocked_seconds", "How long the oldest of those has waited.", max(blocked, default=0)),
-            _Gauge("cache_age_seconds", "Time since a watch last showed signs of life.", ["kind"], ages),
-            _Gauge(
+            single("ready", "1 while the cache is complete and fresh.", not self.readiness.cache_problem()),
+            single("leader", "1 while this replica answers verbs.", self.readiness.leading),
+            single("observing", "1 under --observe.", self.observing),
+            single("reservations", "Binds that the watches have not yet confirmed.", len(cluster.assumed_pods)),
+            single("blocked_pods", "Pending pods that the scheduler would place, but for us.", blocked),
+            Gauge("cache_age_seconds", "Time since a watch last showed signs of life.", ["kind"], ages),
+            Gauge(
                 "status_shape",
                 "1 for the shape of pod status entry that the API server keeps.",
                 ["shape"],
@@ -100,7 +96,7 @@ class GaugeCollector:
             ),
         ]
 
-    async def _nodes(self, pacer: Pacer) -> list[_Gauge]:
+    async def _nodes(self, pacer: Pacer) -> list[Gauge]:
         amounts: dict[str, Callable[[NodeInfo, str], int]] = {
             "allocatable": lambda node_info, name: node_info.node.allocatable[name],
             "requested": lambda node_info, name: node_info.requested.get(name, 0),
@@ -119,16 +115,16 @@ class GaugeCollector:
                         samples[part][key] = amount(node_info, name) / NANO
             await pacer.yield_if_due()
         return [
-            _single(
+            single(
                 "overcommitted_nodes",
                 "Nodes whose requests and claims pass their allocatable.",
                 overcommitted,
             ),
-            _single("closed_nodes", "Nodes that take no pod, as an object on them cannot be read.", closed),
-            *(_Gauge(f"node_{p}", f"Cores or bytes {p}.", ["node", "resource"], samples[p]) for p in amounts),
+            single("closed_nodes", "Nodes that take no pod, as an object on them cannot be read.", closed),
+            *(Gauge(f"node_{p}", f"Cores or bytes {p}.", ["node", "resource"], samples[p]) for p in amounts),
         ]
 
-    async def _devices(self, pacer: Pacer) -> list[_Gauge]:
+    async def _devices(self, pacer: Pacer) -> list[Gauge]:
         cluster = self.pending.cluster
         states: Counter[tuple[str, ...]] = Counter()
         unmapped: Counter[tuple[str, ...]] = Counter()
@@ -152,43 +148,39 @@ class GaugeCollector:
         serviced = sum(source == health.MAINTENANCE for source in active.values())
         ambiguous = sum(map(len, cluster.health.ambiguous.values()))
         return [
-            _Gauge("devices", "Devices by health.", ["driver", "health"], states),
-            _Gauge(
+            Gauge("devices", "Devices by health.", ["driver", "health"], states),
+            Gauge(
                 "unmapped_devices",
                 "Devices that no slice, rule or preset gives a worth.",
                 ["driver"],
                 unmapped,
             ),
-            _single("quarantines", "Devices in quarantine for a fault.", len(active) - serviced),
-            _single("devices_in_maintenance", "Devices that `quarantine` has taken out of service.", serviced),
-            _single("ambiguous_health_reports", "Unhealthy reports that could mean several devices.", ambiguous),
+            single("quarantines", "Devices in quarantine for a fault.", len(active) - serviced),
+            single("devices_in_maintenance", "Devices that `quarantine` has taken out of service.", serviced),
+            single("ambiguous_health_reports", "Unhealthy reports that could mean several devices.", ambiguous),
         ]
 
-    def _faults(self) -> list[_Gauge]:
+    def _faults(self) -> list[Gauge]:
         cluster, controller = self.pending.cluster, self.broken_devices
         broken: dict[tuple[str, ...], float] = {
             (cluster.inventory.node_of(device), device.pool.driver, device.pool.name, device.name): 1
             for device in cluster.broken_devices()
         }
-        gauges = [_Gauge("broken_device", "1 for each Unhealthy device.", ["node", "driver", "pool", "device"], broken)]
+        gauges = [Gauge("broken_device", "1 for each Unhealthy device.", ["node", "driver", "pool", "device"], broken)]
         if not controller:
             return gauges
         staying = Counter(controller.staying.values())
         breakers = {pool.driver: False for pool in cluster.inventory.pools} | controller.open_breakers
         return [
             *gauges,
-            _Gauge("pods_on_broken_devices", "Pods that stay.", ["cause"], {(c,): staying[c] for c in Stay}),
-            _Gauge(
+            Gauge("pods_on_broken_devices", "Pods that stay.", ["cause"], {(c,): staying[c] for c in Stay}),
+            Gauge(
                 "eviction_breaker_open",
                 "1 while too many nodes report faults for anyone to be evicted.",
                 ["driver"],
                 {(driver,): is_open for driver, is_open in breakers.items()},
             ),
-            _single(
+            single(
                 "would_evict_pods", "Pods that only --observe keeps on a broken device.", len(controller.would_evict)
             ),
         ]
-
-
-def _single(name: str, meaning: str, value: float) -> _Gauge:
-    return _Gauge(name, meaning, [], {(): value})

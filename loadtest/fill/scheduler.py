@@ -50,12 +50,11 @@ async def _submit(rig: Rig, pods: list[Json]) -> dict[str, bool]:
             async with api.lines(where, {"watch": "true", "resourceVersion": version}, _SECONDS) as lines:
                 async for pod in (orjson.loads(line)["object"] async for line in lines):
                     name, version = pod["metadata"]["name"], pod["metadata"]["resourceVersion"]
-                    if name in placed or not (
-                        "nodeName" in pod["spec"] or "nodes are available" in client.failure(pod)
-                    ):
+                    is_bound = "nodeName" in pod["spec"]
+                    if name in placed or not (is_bound or "nodes are available" in client.failure(pod)):
                         continue
-                    placed[name] = "nodeName" in pod["spec"]
-                    rig.store.delete([] if placed[name] else [pod])
+                    placed[name] = is_bound
+                    rig.store.delete([] if is_bound else [pod])
                     rig.store.put([waiting.popleft()] if waiting else [])
                     if len(placed) == len(pods):
                         break

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from policy.devices import cards
 from policy.devices.allocator import NodeDevices
 from policy.devices.cards import Card
-from policy.devices.pools import DeviceUse, Pool
+from policy.devices.pools import DeviceUse, Pool, SliceInfo
 from policy.model import quantity
 from policy.model.claims import Claim, DeviceResult
 from policy.model.quantity import Amounts
@@ -30,6 +30,8 @@ class CardShare(NamedTuple):
     free: float
     available: tuple[str, ...]
     """The most devices that could be allocated together, among those that nobody has."""
+    withheld: tuple[str, ...]
+    """The devices that no ordinary claim can get: broken, tainted, in quarantine, or in an incomplete pool."""
 
 
 class Totals(NamedTuple):
@@ -47,19 +49,21 @@ class Totals(NamedTuple):
 
 def of_cards(node_devices: NodeDevices, drivers: Collection[str] | None = None) -> list[CardShare]:
     """The cards of these drivers, or of all, in the allocator's order. Each is given once."""
-    reached: dict[Pool, dict[str, Device]] = {}
-    for pool, _, device_set, _ in node_devices.slice_infos:
-        if drivers is None or pool.id.driver in drivers:
-            reached.setdefault(pool, {}).update({name: info.device for name, info in device_set.by_name.items()})
+    reached: dict[Pool, tuple[dict[str, Device], set[str]]] = {}
+    for slice_info in node_devices.slice_infos:
+        if drivers is None or slice_info.pool.id.driver in drivers:
+            devices, withheld = reached.setdefault(slice_info.pool, ({}, set()))
+            devices |= {name: info.device for name, info in slice_info.device_set.by_name.items()}
+            withheld.update(_withheld(slice_info))
     found = []
-    for pool, devices in reached.items():
-        uses, unusable, seen = _uses(pool, node_devices), withheld(pool), set[Card]()
+    for pool, (devices, withheld) in reached.items():
+        uses, on_cards, seen = _uses(pool, node_devices), pool.cards, set[Card]()
         for name, device in devices.items():
-            if not (card := pool.cards.get(name)):
-                found.append(_of_device(pool, device, uses.get(name, ()), name not in unusable))
+            if not (card := on_cards.get(name)):
+                found.append(_of_device(pool, device, uses.get(name, ()), name not in withheld))
             elif card not in seen:
                 seen.add(card)
-                found.append(_of_card(pool, card, uses, unusable, [n for n in card.devices if n in devices]))
+                found.append(_of_card(pool, card, uses, withheld, [n for n in card.devices if n in devices]))
     return found
 
 
@@ -73,32 +77,35 @@ def by_driver(card_shares: Iterable[CardShare]) -> dict[str, Totals]:
     }
 
 
-def held_by(claims: Iterable[Claim], pools: Mapping[PoolId, Pool]) -> dict[str, float]:
-    """By driver, how many cards these claims have between them. A device that is in no slice counts as one."""
-    uses: dict[DeviceId, list[DeviceUse]] = {}
-    for claim in claims:
-        for result in claim.results or ():
-            if not result.admin:
-                uses.setdefault(result.device, []).append(_use(result))
-    on_cards: dict[tuple[str, Card], dict[str, float]] = {}
-    found = defaultdict[str, float](float)
-    for (pool_id, name), own in uses.items():
-        pool = pools.get(pool_id)
-        device_info = pool.listed(name) if pool else None
+def held(pool: Pool, uses: Mapping[str, Iterable[DeviceUse]]) -> float:
+    """How many cards these uses of the pool's devices come to. A device that is in no slice counts as one."""
+    on_cards: dict[Card, dict[str, float]] = {}
+    alone = 0.0
+    for name, own in uses.items():
+        device_info = pool.listed(name)
         part = _used(device_info.device, own) if device_info else 1
-        if pool and (card := pool.cards.get(name)):
-            on_cards.setdefault((pool_id.driver, card), {})[name] = part
+        if card := pool.cards.get(name):
+            on_cards.setdefault(card, {})[name] = part
         else:
-            found[pool_id.driver] += part
-    for (driver, card), parts in on_cards.items():
-        found[driver] += _share(card, parts)
+            alone += part
+    return alone + sum(_share(card, parts) for card, parts in on_cards.items())
+
+
+def held_by(claims: Iterable[Claim], pools: Mapping[PoolId, Pool]) -> dict[str, float]:
+    """By driver, how many cards these claims have between them."""
+    uses: dict[PoolId, dict[str, list[DeviceUse]]] = {}
+    for result in (result for claim in claims for result in claim.results or () if not result.admin):
+        uses.setdefault(result.device.pool, {}).setdefault(result.device.name, []).append(_use(result))
+    found = defaultdict[str, float](float)
+    for pool_id, own in uses.items():
+        found[pool_id.driver] += held(pools.get(pool_id) or Pool(pool_id), own)
     return dict(found)
 
 
-def is_allocatable(pool: Pool, name: str) -> bool:
-    """True if a claim could get the device, or a share of it, now."""
-    device_info = pool.listed(name)
-    if not device_info or name in withheld(pool) or in_the_way(pool, name):
+def is_allocatable(card: CardShare, name: str) -> bool:
+    """True if a claim could get this device of the card, or a share of it, now."""
+    pool, device_info = card.pool, card.pool.listed(name)
+    if not device_info or name in card.withheld or in_the_way(pool, name):
         return False
     return name not in pool.uses or _left(device_info.device, pool.uses[name]) > 0
 
@@ -110,13 +117,6 @@ def in_the_way(pool: Pool, name: str) -> list[str]:
         return []
     taken = [other for other in card.devices if other in pool.uses]
     return [] if card.fits([name, *taken]) else [other for other in taken if not card.fits((name, other))] or taken
-
-
-def withheld(pool: Pool) -> set[str]:
-    """The devices that no ordinary claim can get: broken, tainted, in quarantine, or in an incomplete pool."""
-    if not pool.valid:
-        return {name for slice_info in pool.slice_infos for name in slice_info.device_set.by_name}
-    return pool.faulty() | pool.tainted() | {name for name, info in pool.overlay.items() if info.withheld}
 
 
 def size(pool: Pool, name: str) -> float:
@@ -139,6 +139,16 @@ def rounded(share: float) -> float:
     return int(short) if short == int(short) else short
 
 
+def _withheld(slice_info: SliceInfo) -> Iterable[str]:
+    device_set, overlay = slice_info.device_set, slice_info.pool.overlay
+    if not slice_info.usable:
+        return device_set.by_name
+    if not (overlay or device_set.faulty or device_set.has_taints):
+        return ()
+    infos = (overlay.get(name, info) for name, info in device_set.by_name.items())
+    return [i.device.name for i in infos if i.withheld or i.fault or any(taint.blocks for taint in i.taints)]
+
+
 def _uses(pool: Pool, node_devices: NodeDevices) -> Mapping[str, tuple[DeviceUse, ...]]:
     released, promised = node_devices.released, node_devices.promised
     if not (released or promised):
@@ -156,9 +166,11 @@ def _use(result: DeviceResult) -> DeviceUse:
 
 def _of_device(pool: Pool, device: Device, uses: tuple[DeviceUse, ...], usable: bool) -> CardShare:
     names = (device.name,)
+    if not usable:
+        return CardShare(pool, names, _used(device, uses), 0, (), names)
     if not uses:
-        return CardShare(pool, names, 0, int(usable), names if usable else ())
-    return CardShare(pool, names, _used(device, uses), _left(device, uses) if usable else 0, ())
+        return CardShare(pool, names, 0, 1, names, ())
+    return CardShare(pool, names, _used(device, uses), _left(device, uses), (), ())
 
 
 def _of_card(
@@ -169,7 +181,8 @@ def _of_card(
     used = _share(card, {name: _used(card.devices[name], own) for name, own in taken.items()})
     left = {name: _left(card.devices[name], own) for name, own in taken.items() if name not in unusable}
     free = max(_share(card, left | dict.fromkeys(names, 1)) for names in (largest, most))
-    return CardShare(pool, tuple(reached), used, min(free, 1 - used), most)
+    withheld = tuple([name for name in reached if name in unusable])
+    return CardShare(pool, tuple(reached), used, min(free, 1 - used), most, withheld)
 
 
 def _used(device: Device, uses: Iterable[DeviceUse]) -> float:
