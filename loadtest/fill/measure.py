@@ -8,11 +8,12 @@ from typing import NamedTuple
 from loadtest import rig
 from loadtest.fill import scheduler, simulation, trace
 from loadtest.fill.fgd import Fgd
+from loadtest.fill.simulation import Packing, Sampled
 from loadtest.fill.trace import Node, Pod
 from loadtest.throughput import OURS, STOCK
 from policy.model.fields import Json
 
-FGD = "FGD"
+FGD, SAMPLED = "FGD", f"{OURS}, sampled"
 
 
 class Traces(NamedTuple):
@@ -25,13 +26,14 @@ def read(folder: Path) -> Traces:
 
 
 def simulated(traces: Traces, seeds: int) -> Json:
-    """By list of pods and by rule. Both rules get the same pods in the same order."""
+    """By list of pods and by rule. All rules get the same pods in the same order."""
     nodes, results = traces.nodes, {}
     for name, pods in traces.pod_lists.items():
         orders = [trace.arrivals(pods, nodes, seed) for seed in range(seeds)]
         results[name] = {
             FGD: _summary([simulation.fill(nodes, order, Fgd(pods)) for order in orders]),
-            OURS: _summary([simulation.fill(nodes, order, simulation.Packing(nodes)) for order in orders]),
+            OURS: _summary([simulation.fill(nodes, order, Packing(nodes)) for order in orders]),
+            SAMPLED: _summary([simulation.fill(nodes, order, Sampled(Packing(nodes))) for order in orders]),
         }
     return results
 

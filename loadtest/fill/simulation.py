@@ -1,5 +1,6 @@
-"""Fills a cluster in memory. The simulation finds the nodes that fit a pod, and a rule chooses among them all."""
+"""Fills a cluster in memory. The simulation finds the nodes that fit a pod, and a rule chooses among them."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -55,6 +56,20 @@ def fill(nodes: Sequence[Node], pods: Sequence[Pod], rule: Rule) -> Json:
             room = rooms[node] = rooms[node].after(pod, chosen)
             largest[node] = WHOLE * room.shares.count(WHOLE) or max(room.shares, default=0)
     return trace.outcome(nodes, pods, placed)
+
+
+class Sampled:
+    """Shows a rule only the nodes that the scheduler would: the first so many that fit, from where it last stopped."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule, self._start = rule, 0
+
+    def place(self, pod: Pod, fitting: list[int], rooms: Sequence[Room]) -> tuple[int, Sequence[int]]:
+        enough = max(100, len(rooms) * max(5, 50 - len(rooms) // 125) // 100)
+        first = bisect_left(fitting, self._start)
+        sample = (fitting[first:] + fitting[:first])[:enough]
+        self._start = sample[-1] + 1 if len(sample) == enough else self._start
+        return self._rule.place(pod, sample, rooms)
 
 
 class Packing:

@@ -16,7 +16,7 @@ from policy.devices.pools import DeviceUse, Pool, SliceInfo
 from policy.model import quantity
 from policy.model.claims import Claim, DeviceResult
 from policy.model.quantity import Amounts
-from policy.model.slices import Capacity, Device, DeviceId, PoolId
+from policy.model.slices import Capacity, Device, PoolId
 
 _MAX_CARDS = 4096
 

@@ -62,10 +62,17 @@ groups:
         annotations:
           summary: The webhook cannot keep its certificate current. Its Secret may have been deleted.
       - alert: DraExtenderPodsBlocked
-        expr: max(dra_extender_longest_blocked_seconds) > 900
+        expr: max(dra_extender_blocked_pods) > 0 and max(dra_extender_longest_blocked_seconds) > 300
+        for: 10m
         labels: {severity: warning}
         annotations:
-          summary: A pod has waited for 15 minutes although the scheduler sees room for it, so no autoscaler will help.
+          summary: Pods keep waiting although the scheduler sees room for them, so no autoscaler will help.
+      - alert: DraExtenderWorkloadStarving
+        expr: max(dra_extender_longest_blocked_seconds) > 1800
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A pod has waited for a node for over half an hour.
       - alert: DraExtenderBindsFailing
         expr: >-
           sum(rate(dra_extender_binds_total{result!="bound"}[10m]))
