@@ -77,7 +77,8 @@ def _action_on_eviction(spec: Json) -> str:
     counted = False
     for rule in fields.sections(fields.section(spec, "podFailurePolicy"), "rules"):
         action, patterns = fields.text(rule, "action"), fields.sections(rule, "onPodConditions")
-        if any((fields.text(p, "type"), fields.text(p, "status") or "True") in _CONDITIONS for p in patterns):
+        wanted = {(fields.text(p, "type"), fields.text(p, "status").capitalize() or "True") for p in patterns}
+        if wanted & _CONDITIONS:
             return "Count" if counted and action == "Ignore" else action
         if action != "Ignore" and _may_match(fields.section(rule, "onExitCodes")):
             if action != "Count":
