@@ -19,12 +19,14 @@ from policy.placement import demand, packing, scoring
 from policy.placement.estimator import CostEstimator, PricingInputs
 from policy.placement.evaluator import Evaluator
 from policy.placement.forecast_cache import ForecastCache
+from policy.placement.node_info import PodInfo
 from tests.support.builders import DRIVER, allocated, running
 from tests.support.partitions import partitioned
 
 PACKS = f"{{version: 1, scoring: {{pack: [{DRIVER}]}}}}".encode()
 KINDS = {kind.name: kind for kind in (kinds.CLASS, kinds.NODE, kinds.SLICE, kinds.CLAIM, kinds.POD)}
 PREFERRED, HOSTNAME = "preferredDuringSchedulingIgnoredDuringExecution", "kubernetes.io/hostname"
+TAINTED = {"taints": [{"key": "broken", "effect": "NoSchedule"}]}
 SHAREABLE = {"allowMultipleAllocations": True, "capacity": {"memory": {"value": "100"}}}
 
 
@@ -74,6 +76,12 @@ class Scheduler:
         scores = self.scores(*args, **more)
         self.cluster.pods.drop(self.pod.uid)
         return set(scores)
+
+    def planned(self, *args, **more):
+        """The node that a plan would choose. Unlike the verb, that leaves what is kept of each node as it was."""
+        node_infos, verdicts = self.offer(*args, **more)
+        points = scoring.scores(node_infos, verdicts, self.cluster.policy.scoring, self.cluster.packing.packer())
+        return node_infos[points.index(10)].node.name
 
     def place(self, *args, on=None, **more):
         scores = self.scores(*args, **more)
@@ -177,7 +185,7 @@ def test_partitions_count_as_the_card_that_they_are():
 
 def broken(made, *names):
     for device in made[1]["spec"]["devices"]:
-        device["taints"] = [{"key": "broken", "effect": "NoSchedule"}] * (device["name"] in names)
+        device |= TAINTED if device["name"] in names else {}
     return made
 
 
@@ -198,9 +206,49 @@ CHANGES = {
 def test_the_next_score_follows_each_change_of_a_node(change):
     scheduler = Scheduler(gpu_node("a", taken=2), gpu_node("b", taken=1), gpu_node("z", 1))
     scheduler.place(cpu=8, on="z")
-    assert scheduler.best(cpu=16) == {"a"}
+    assert scheduler.planned(cpu=16) == "a"
     CHANGES[change](scheduler)
-    assert scheduler.best(cpu=16) == {"b"}
+    assert scheduler.planned(cpu=16) == "b"
+
+
+@pytest.mark.parametrize("fault", [TAINTED, {"attributes": {"model": {"string": "broken"}}}], ids=["taint", "health"])
+def test_a_broken_device_is_not_free(fault):
+    rule = f"""drivers: [{{name: {DRIVER}, unhealthySelector: 'device.attributes["{DRIVER}"].model == "broken"'}}]"""
+    damaged = gpu_node("b", taken=1)
+    for device in damaged[1]["spec"]["devices"][2:]:
+        device |= fault
+    assert Scheduler(gpu_node("a", taken=2), damaged, policy=PACKS[:-1] + f", {rule}}}".encode()).best() == {"b"}
+
+
+def test_a_node_whose_cards_are_replaced_is_known_by_their_model():
+    scheduler = Scheduler(gpu_node("a", 8, 4), gpu_node("b", 8, 1))
+    scheduler.place(model="A")
+    assert scheduler.planned() == "a"
+    scheduler.put(gpu_node("b", 8, model="B")[1])
+    assert scheduler.planned() == "b"
+
+
+def test_the_devices_of_a_pod_that_is_being_bound_are_taken_before_its_claim_is_seen():
+    scheduler = Scheduler(gpu_node("a", taken=2), gpu_node("b", taken=1))
+    assert scheduler.planned() == "a"
+    results = tuple(result for result, _ in scheduler.offer(2)[1][1].cost.allocated)
+    scheduler.cluster.assume(PodInfo(scheduler.pod, "b", {}, {}, "binding", results=results), 0)
+    assert scheduler.planned() == "b"
+
+
+def test_a_tie_goes_to_healthy_devices_and_a_pick_that_is_unknown_wins_nothing_by_that():
+    scheduler = Scheduler(gpu_node("a", taken=1), gpu_node("b", taken=2), gpu_node("c", taken=2))
+    scheduler.place(on="a")
+    node_infos, verdicts = scheduler.offer()
+    verdicts[0].cost.is_guess, verdicts[0].cost.allocated, verdicts[2].cost.healthy = True, (), True
+    assert scheduler.cluster.packing.prioritize(scheduler.pod, node_infos, verdicts) == [0, 0, 10]
+
+
+def test_a_pair_of_free_cards_is_kept_for_the_pods_that_need_two():
+    scheduler = Scheduler(gpu_node("two", taken=2), gpu_node("three", taken=1), gpu_node("z", 2))
+    assert scheduler.planned() == "two"
+    scheduler.place(2, on="z")
+    assert scheduler.planned() == "three"
 
 
 def test_the_next_score_follows_a_change_of_policy():
