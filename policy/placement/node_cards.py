@@ -48,12 +48,7 @@ class Hardware:
     """That of a shareable device."""
 
     def shares_of(self, devices: Iterable[Device]) -> tuple[int, ...]:
-        sizes = (
-            self.partitions.get(name, 1) * shares.consumed_share(self.capacity, dict(consumed))
-            for driver, name, consumed in devices
-            if driver == self.driver
-        )
-        return tuple([_hundredths(size) or 1 for size in sizes])
+        return tuple([_share_of(self, device) for device in devices if device.driver == self.driver])
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -66,6 +61,12 @@ class NodeCards:
     memory: int = 0
     avoided: bool = False
     """It has a PreferNoSchedule taint."""
+
+    def has_room(self, need: Need) -> bool:
+        """By the CPU and the cards, which is enough to notice pods that are counted here by mistake."""
+        taken = [(free, hardware.shares_of(need.devices)) for hardware, free in self.cards]
+        fits = all(sum(free) >= sum(own) and max(free) >= max(own, default=0) for free, own in taken)
+        return fits and self.cpu >= need.cpu
 
 
 class Arrival(NamedTuple):
@@ -137,6 +138,12 @@ def after_taking(free: tuple[int, ...], taken: Iterable[int]) -> tuple[int, ...]
         else:
             left[left.index(max(left))] = 0
     return tuple(left)
+
+
+@lru_cache(1024)
+def _share_of(hardware: Hardware, device: Device) -> int:
+    size = hardware.partitions.get(device.name, 1) * shares.consumed_share(hardware.capacity, dict(device.consumed))
+    return _hundredths(size) or 1
 
 
 def _hundredths(share: float) -> int:

@@ -100,7 +100,8 @@ class Packer:
             by_room = usual([node_infos[index] for index in chosen], [verdicts[index] for index in chosen])
             earned = list(map(_WITHOUT_DEVICES.__getitem__, by_room))
         if pod and (takes_devices or len(chosen) == 1):
-            self._send(pod, [node_infos[index].node.name for index in chosen], needs[verdicts[chosen[0]]])
+            names = [node_infos[index].node.name for index in chosen]
+            self._send(pod, names, nodes[chosen[0]], needs[verdicts[chosen[0]]])
         points = [0] * len(ranks)
         for index, score in zip(chosen, earned, strict=True):
             points[index] = score
@@ -115,10 +116,13 @@ class Packer:
                 del self._arrivals[name]
             self._outdate(name)
 
-    def _send(self, pod: Pod, names: list[str], need: Need) -> None:
+    def _send(self, pod: Pod, names: list[str], first: NodeCards, need: Need) -> None:
         """The scheduler goes on to the next pod at once, so a burst would otherwise be scored on stale figures."""
         self._sent[pod.uid] = SentPod(pod, names)
         if len(names) == 1:
+            # The scheduler knows where it put each pod. If it sees room that we do not, they went elsewhere.
+            for uid in () if first.has_room(need) else list(self._arrivals.get(names[0], ())):
+                self.forget(uid)
             self._arrivals.setdefault(names[0], {})[pod.uid] = Arrival(pod.uid, tuple(pod.claim_keys()), need)
             self._outdate(names[0])
 

@@ -298,6 +298,12 @@ class TestPodsInFlight:
                 self.now += cache.IN_FLIGHT_SECONDS + 1
         assert "a" in scheduler.best(gpus=0, cpu=10)
 
+    def test_it_counts_there_no_more_once_the_scheduler_sees_room_that_it_would_have_taken(self, scheduler):
+        assert scheduler.scores(2) == {"a": 10}
+        scheduler.cluster.pods.drop(scheduler.pod.uid)
+        scheduler.put(running("plain", 20, node="a"))
+        assert scheduler.best(gpus=0, cpu=14) == {"b", "z"}
+
     def test_its_devices_count_once_while_only_its_claim_has_been_seen(self, scheduler):
         scheduler.allocate("a")
         assert scheduler.best(gpus=0, cpu=10) == {"b", "z"}
