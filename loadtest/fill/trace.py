@@ -45,14 +45,19 @@ class Pod(NamedTuple):
 
 def read_nodes(folder: Path) -> list[Node]:
     rows = _rows(folder / NODES, ("cpu_milli", "memory_mib", "gpu"))
-    return [
+    nodes = [
         Node(f"node-{n:04}", cpu, mib, gpus, row.get("model", "")) for n, (row, (cpu, mib, gpus)) in enumerate(rows)
     ]
+    if not any(node.gpus for node in nodes):
+        raise BadTrace(f"{folder / NODES}: no node has a GPU")
+    return nodes
 
 
 def read_pods(path: Path) -> list[Pod]:
     pods = []
     for row, (cpu, memory, gpus, share) in _rows(path, ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli")):
+        if share > WHOLE:
+            raise BadTrace(f"{path}: a gpu_milli of {share} is more than one GPU")
         models = tuple(sorted(set(filter(None, row.get("gpu_spec", "").split("|")))))
         pods.append(Pod(cpu, memory, gpus, WHOLE if gpus > 1 else share * gpus, models))
     if not any(pod.share for pod in pods):
@@ -67,18 +72,25 @@ def pod_lists(folder: Path) -> dict[str, list[Pod]]:
     return {path.name.removeprefix(prefix).removesuffix(suffix): read_pods(path) for path in paths}
 
 
-def _rows(path: Path, columns: Sequence[str]) -> list[tuple[dict[str, str], list[int]]]:
-    """Each row, with the numbers in these columns."""
+def _rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[dict[str, str], list[int]]]:
+    """Each row that is not blank, with the numbers in these columns."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            table = [[cell.strip() for cell in line] for line in csv.reader(file)]
-        header, *lines = filter(any, table)
-        rows = [dict(zip(header, line, strict=True)) for line in lines]
-        return [(row, [int(row[column]) for column in columns]) for row in rows]
-    except KeyError as error:
-        raise BadTrace(f"{path}: there is no column {error}") from None
+        table = list(csv.reader(path.read_text(encoding="utf-8-sig").splitlines()))
     except (OSError, ValueError, csv.Error) as error:
         raise BadTrace(f"{path}: {error}") from None
+    lines = [(number, [cell.strip() for cell in line]) for number, line in enumerate(table, 1) if "".join(line).strip()]
+    if not lines:
+        raise BadTrace(f"{path} is empty")
+    header = [name.lower() for name in lines[0][1]]
+    if missing := [column for column in columns if column not in header]:
+        raise BadTrace(f"{path}: there is no column {missing[0]!r} among {header}")
+    for number, cells in lines[1:]:
+        if len(cells) != len(header):
+            raise BadTrace(f"{path}: line {number} has {len(cells)} cells, and the header {len(header)}")
+        row = dict(zip(header, cells, strict=True))
+        if bad := [column for column in columns if not row[column].isdecimal()]:
+            raise BadTrace(f"{path}: line {number}: {bad[0]} is {row[bad[0]]!r}, which is no whole number")
+        yield row, [int(row[column]) for column in columns]
 
 
 def arrivals(pods: Sequence[Pod], nodes: Sequence[Node], seed: int) -> list[Pod]:
