@@ -1,75 +1,122 @@
-"""Works out where the pods of drained nodes would go, and whose eviction a budget would block."""
+"""Works out where the pods of drained nodes would go, whose eviction a budget would block, and what would be lost."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from extender.analysis import what_if
-from extender.analysis.what_if import ClaimUnavailable, WhatIf
+from extender.analysis import inquiry as inquiries
+from extender.analysis.inquiry import ClaimUnavailable, Inquiry
 from extender.cache.cluster import Cluster
+from policy.devices import eviction
+from policy.devices.eviction import Stay
 from policy.model import quantity
 from policy.model.fields import Json
 from policy.model.limits import Budget
 from policy.model.pods import Pod
-from policy.placement import budgets, node_info, scoring
+from policy.placement import budgets, node_info
 from policy.placement.node_info import PodInfo
-from policy.placement.other_filters import OtherFilters
+from policy.planning.workload import Member
+
+_MAX_ORDERS = 3
+
+
+class _Outcome(NamedTuple):
+    """Of placing the pods in one order. Pods are named by UID."""
+
+    nodes: dict[str, str]
+    causes: dict[str, dict[str, int]]
+    """For each stranded pod, the number of nodes for each cause."""
+    unknown: list[str]
 
 
 def check(cluster: Cluster, drained: list[str]) -> Json:
-    """Higher priorities and then larger pods go first, each to its best score. Nobody is preempted."""
+    """Higher priorities and then larger pods go first, each to its best score. Nobody is preempted.
+
+    A drain evicts in no fixed order, so a pod is stranded only if it also finds no room when it goes first.
+    """
     listed = cluster.ledger.node_infos
     held = sorted((pod_info for name in drained for pod_info in listed[name].holders.values()), key=_order)
     moving = [p for p in held if not (p.pod.attributes.daemon or p.pod.attributes.mirror or p.pod.terminating)]
-    others, moves, stranded = sorted(listed.keys() - set(drained)), [], []
-    left_out: dict[str, None] = {}
-    with WhatIf(cluster) as trial:
-        for pod_info, pod in [(pod_info, trial.remove(pod_info.pod)) for pod_info in moving]:
-            entry = {"pod": str(pod), "from": pod_info.node, "requests": quantity.format_amounts(pod_info.total)}
-            filters = trial.evaluators.other_filters(pod)
-            left_out |= dict.fromkeys(filters.left_out())
-            try:
-                node, causes = _move(trial, pod, others, filters)
-            except ClaimUnavailable as error:
-                node, causes = None, {error.cause: len(others)}
-            if node:
-                moves.append(entry | {"to": node})
-            else:
-                stranded.append(entry | {"causes": causes})
+    order = pods = [pod_info.pod for pod_info in moving]
+    outcomes = [_place_all(cluster, drained, order)]
+    while outcomes[-1].causes and len(outcomes) < _MAX_ORDERS:
+        stranded = outcomes[-1].causes
+        if order == (order := sorted(order, key=lambda pod: (-pod.attributes.priority, pod.uid not in stranded))):
+            break
+        outcomes.append(_place_all(cluster, drained, order))
+    nodes, causes, unknown = min(outcomes, key=lambda outcome: len(outcome.causes))
+    entries = {
+        p.pod.uid: {"pod": str(p.pod), "from": p.node, "requests": quantity.format_amounts(p.total)} for p in moving
+    }
     return {
         "nodes": drained,
-        "moves": moves,
-        "stranded": stranded,
-        "blocked": list(_blocked(cluster, [pod_info.pod for pod_info in moving], {str(m["pod"]) for m in moves})),
+        "moves": [entry | {"to": nodes[uid]} for uid, entry in entries.items() if uid in nodes],
+        "stranded": [entry | {"causes": causes[uid]} for uid, entry in entries.items() if uid in causes],
+        "blocked": list(_blocked(cluster, pods, nodes)),
+        "lost": list(_lost(cluster, pods)),
+        "gangs": list(_broken_gangs(cluster, pods)),
         "skipped": len(held) - len(moving),
-        "notModelled": list(left_out),
+        "notModelled": unknown,
     }
 
 
-def _order(pod_info: PodInfo) -> tuple[int, float, str]:
-    return -pod_info.pod.attributes.priority, -node_info.dominant_size(pod_info.total.items()), str(pod_info.pod)
+def _order(pod_info: PodInfo) -> tuple[object, ...]:
+    pod = pod_info.pod
+    return -pod.attributes.priority, -node_info.dominant_size(pod_info.total.items()), pod.created, str(pod)
 
 
-def _move(trial: WhatIf, pod: Pod, nodes: list[str], filters: OtherFilters) -> tuple[str | None, dict[str, int]]:
-    """The pod's new node or, if it has none, the number of nodes for each cause."""
-    allowed, causes = trial.allowed_nodes(pod, nodes, filters)
-    verdicts, policy = trial.verdicts(pod, allowed), trial.cluster.policy
-    points = scoring.scores(allowed, verdicts, policy.scoring, trial.cluster.packing.packer())
-    fitting = [index for index, verdict in enumerate(verdicts) if not verdict.reason]
-    if not fitting:
-        return None, dict((Counter(map(what_if.cause_of, verdicts)) + causes).most_common())
-    best = max(fitting, key=points.__getitem__)
-    trial.place(pod, allowed[best].node.name, verdicts[best].cost)
-    return allowed[best].node.name, {}
+def _place_all(cluster: Cluster, drained: list[str], pods: list[Pod]) -> _Outcome:
+    """Those that find no room try again while others find some, as one may have to be beside another."""
+    inquiry, others = Inquiry(cluster, cordoned=drained), sorted(cluster.ledger.node_infos.keys() - set(drained))
+    again = dict(zip((pod.uid for pod in pods), inquiry.made_again(pods), strict=True))
+    waiting, nodes = [member for member in again.values() if isinstance(member, Member)], dict[str, str]()
+    unknown = list(dict.fromkeys(name for member in waiting for name in inquiry.fit(member).unknown))
+    tried = waiting
+    while tried:
+        placed = {m.pod.uid: node for m in tried if (node := inquiry.place_on_best(m, others))}
+        nodes |= placed
+        waiting = [member for member in waiting if member.pod.uid not in placed]
+        tried = [member for member in waiting if placed and inquiry.fit(member).filters.binds_copies]
+    causes = {uid: {error.cause: len(others)} for uid, error in again.items() if isinstance(error, ClaimUnavailable)}
+    for member in waiting:
+        allowed, excluded = inquiry.allowed_nodes(member, others)
+        refused = Counter(map(inquiries.cause_of, inquiry.verdicts(member, allowed)))
+        causes[member.pod.uid] = dict((refused + excluded).most_common())
+    return _Outcome(nodes, causes, unknown)
+
+
+def _lost(cluster: Cluster, pods: list[Pod]) -> Iterator[Json]:
+    """The pods that nothing would make again."""
+    for pod in pods:
+        cause = eviction.why_unmovable(pod, {}, cluster.jobs.items, pods)
+        if cause in (Stay.NO_CONTROLLER, Stay.FAILS_JOB):
+            yield {"pod": str(pod), "from": pod.node, "message": cause.meaning}
+
+
+def _broken_gangs(cluster: Cluster, pods: list[Pod]) -> Iterator[Json]:
+    """Those that would be left with fewer members than they need."""
+    going = {pod.uid for pod in pods}
+    for _, gang in sorted({gang.key: gang for pod in pods if (gang := cluster.gangs.of(pod))}.items()):
+        left = sum(bool(member.node) and member.uid not in going for member in gang.members)
+        if gang.size > 1 and left + gang.succeeded < gang.size:
+            leaving = [str(member) for member in gang.members if member.uid in going]
+            yield {"gang": f"{gang.key[0]}/{gang.name}", "size": gang.size, "pods": leaving, "left": left}
 
 
 def _blocked(cluster: Cluster, pods: list[Pod], moved: Collection[str]) -> Iterator[Json]:
-    """A drain retries, and a budget fills again as each replacement starts. So only pods with none use it up."""
+    """A drain retries, and a budget fills again as each replacement starts. So only pods with none use it up.
+
+    A replacement cannot start while another pod keeps their shared claim on a drained node.
+    """
     known = [_with_status(budget, cluster) for budget in cluster.budgets.items.values()]
-    lost = budgets.allowed(known, [pod for pod in pods if not (str(pod) in moved and pod.attributes.controller)])
-    uids = {pod.uid for pod in lost}
+    claims = Counter(key for pod in pods for key in pod.claim_keys())
+    tied = {key for key, users in claims.items() if users > 1 and (c := cluster.claims.items.get(key)) and c.reach}
+    restarting = [p.uid for p in pods if p.uid in moved and p.attributes.controller and tied.isdisjoint(p.claim_keys())]
+    lost = budgets.allowed(known, [pod for pod in pods if pod.uid not in restarting])
+    uids, spent = {pod.uid for pod in lost}, Counter(budget for pod in lost for budget in budgets.spent_by(known, pod))
     for pod in pods:
         own = budgets.covering(known, pod)
-        if own and pod.uid not in uids and not budgets.allowed(own, [pod], lost):
+        if own and pod.uid not in uids and not budgets.allowed(own, [pod], spent):
             names = [budget.name for budget in own]
             if len(own) > 1:
                 message = f"it is under more than one budget: {', '.join(names)}"

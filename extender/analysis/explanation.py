@@ -1,11 +1,11 @@
 """Works out what `explain` reports."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from extender.analysis import what_if
+from extender.analysis import inquiry as inquiries
+from extender.analysis.evictions import Preemptions
+from extender.analysis.inquiry import Inquiry
 from extender.analysis.shortage import Shortage
-from extender.analysis.what_if import WhatIf
 from extender.cache.cluster import Cluster
 from policy.accounting import footprint
 from policy.accounting.quota import QuotaLine
@@ -13,11 +13,9 @@ from policy.devices import forecast
 from policy.model import claim_statuses, features, quantity
 from policy.model.fields import Json
 from policy.model.pods import Pod
-from policy.placement import plans
 from policy.placement.node_info import NodeInfo, PodInfo
-from policy.placement.plans import Plan
-from policy.placement.verdict import ABOUT_DEVICES, PodCost, Reason, Verdict
-from policy.placement.victims import Planner
+from policy.placement.verdict import PodCost, Reason, Verdict
+from policy.planning.workload import Member
 
 _DOUBTS = {
     forecast.SELECTOR: "a selector cannot be evaluated",
@@ -28,65 +26,46 @@ _DOUBTS = {
 }
 
 
-def explain(cluster: Cluster, pod: Pod, only: tuple[str, ...] = ()) -> Json:
-    return on_nodes(cluster, pod, sorted(set(only or cluster.ledger.node_infos)))
-
-
-def on_nodes(cluster: Cluster, pod: Pod, names: Sequence[str]) -> Json:
-    with WhatIf(cluster) as trial:
-        pod, claims = trial.with_claims(trial.remove(pod))
-        filters, planner = trial.evaluators.other_filters(pod), trial.evaluators.planner(pod, claims)
-        planner = replace(planner, filters=filters if trial.evaluators.may_preempt_for_devices(pod) else None)
-        node_infos = trial.node_infos(pod, names)
-        nodes, found, bugs = [], [], set()
-        # A node that was not asked about can end the attempt too.
-        others = trial.node_infos(pod, sorted(cluster.ledger.node_infos.keys() - set(names)) if claims else ())
-        verdicts = trial.verdicts(pod, node_infos + others)[: len(names)]
-        shortages = trial.shortages(pod, node_infos, verdicts)
-        for node_info, verdict, short in zip(node_infos, verdicts, shortages, strict=True):
-            eligible, excluded = what_if.is_eligible(pod, node_info), filters.excluded_by(node_info)
-            plan, why_not = _plan(planner, node_info, verdict, excluded) if eligible else (None, None)
-            found += [plan] if plan else []
-            if eligible and not verdict.reason and _meets_idle_device_bug(cluster, verdict.cost):
-                bugs.add(features.IDLE_DEVICE_BUG)
-            nodes.append(
-                _node(node_info, verdict)
-                | _shortage(short)
-                | {
-                    "eligible": eligible,
-                    "excludedBy": excluded or None,
-                    "quota": [_quota_line(line, verdict.cost) for line in planner.evaluator.quota_lines],
-                    "preemption": _preemption(plan),
-                    "noPreemption": why_not,
-                }
-            )
-        left_out = filters.left_out()
-    best = None if any(map(takes_the_pod, nodes)) else plans.best(found)
+def on_nodes(inquiry: Inquiry, member: Member, names: Sequence[str], preemptions: Preemptions) -> Json:
+    cluster, pod, fit = inquiry.cluster, member.pod, inquiry.fit(member)
+    node_infos, nodes, plans, bugs = inquiry.node_infos(pod, names), [], [], set()
+    # A node that was not asked about can end the attempt too.
+    others = inquiry.node_infos(pod, sorted(cluster.ledger.node_infos.keys() - set(names)) if member.claims else ())
+    verdicts = inquiry.verdicts(member, node_infos + others)[: len(names)]
+    shortages, quota_lines = inquiry.shortages(member, node_infos, verdicts), inquiry.evaluator(member).quota_lines
+    for node_info, verdict, short in zip(node_infos, verdicts, shortages, strict=True):
+        eligible, excluded = pod.constraints.admit(node_info.node), fit.excluded_by(node_info)
+        plan, why_not = (
+            preemptions.on_node(node_info, verdict) if eligible and (verdict.reason or excluded) else (None, None)
+        )
+        plans += [plan] if plan else []
+        if eligible and not verdict.reason and _meets_idle_device_bug(cluster, verdict.cost):
+            bugs.add(features.IDLE_DEVICE_BUG)
+        nodes.append(
+            _node(node_info, verdict)
+            | _shortage(short)
+            | {
+                "eligible": eligible,
+                "excludedBy": excluded or None,
+                "quota": [_quota_line(line, verdict.cost) for line in quota_lines],
+                "preemption": plan and preemptions.names(plan),
+                "noPreemption": why_not,
+            }
+        )
+    fits = any(map(takes_the_pod, nodes))
+    best = None if fits else min(plans, key=lambda plan: plan.cost, default=None)
     return {
         "pod": str(pod),
         "nodes": nodes,
-        "preemptionNode": best.node if best else None,
+        "preemptionNode": best.placements[0].node if best else None,
+        "moves": [] if fits or best else preemptions.moves(names),
         "knownBugs": sorted(bugs),
-        "notModelled": left_out,
+        "notModelled": fit.unknown,
     }
 
 
 def takes_the_pod(node: Json) -> bool:
     return bool(node["fits"] and node["eligible"] and not node["excludedBy"])
-
-
-def _plan(planner: Planner, node_info: NodeInfo, verdict: Verdict, excluded: str) -> tuple[Plan | None, str | None]:
-    """The plan, or else why there is none. A node that takes the pod has neither."""
-    if verdict.ends_attempt:
-        return None, "no eviction would cure that"
-    plan = planner.plan(node_info) if verdict.reason else None
-    if plan and not plan.is_needless and (plan.for_devices or not excluded):
-        return plan, None
-    if excluded and not (verdict.reason in ABOUT_DEVICES and planner.filters):
-        return None, f"only the scheduler preempts for {excluded}"
-    if plan:
-        return None, "the devices are held for another pod"
-    return None, planner.why_not(node_info, verdict) if verdict.reason else None
 
 
 def within_namespace(cluster: Cluster, pod: Pod) -> Json:
@@ -98,6 +77,7 @@ def within_namespace(cluster: Cluster, pod: Pod) -> Json:
         "pod": str(pod),
         "nodes": [],
         "preemptionNode": None,
+        "moves": [],
         "room": None,
         "notModelled": [],
         "boundTo": pod.node or None,
@@ -131,7 +111,7 @@ def _node(node_info: NodeInfo, verdict: Verdict) -> Json:
         "name": node_info.node.name,
         "fits": verdict.reason is None,
         "reason": verdict.reason,
-        "cause": what_if.cause_of(verdict) or None,
+        "cause": inquiries.cause_of(verdict) or None,
         "message": verdict.describe(node_info),
         "resource": short or None,
         "endsAttempt": verdict.ends_attempt,
@@ -174,7 +154,3 @@ def _quota_line(line: QuotaLine, cost: PodCost) -> Json:
         **formatted,
         "exceeded": line.exceeded_by(cost.total, cost.devices),
     }
-
-
-def _preemption(plan: Plan | None) -> Json | None:
-    return {"victims": list(map(str, plan.victims)), "terminating": list(map(str, plan.leaving))} if plan else None

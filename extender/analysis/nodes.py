@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from extender.analysis.what_if import WhatIf
+from extender.analysis.inquiry import Inquiry
 from extender.cache.cluster import Cluster
 from policy.devices import shares
 from policy.devices.allocator import MAX_DEVICES_PER_CLAIM, NodeDevices
@@ -22,7 +22,7 @@ def summarize(cluster: Cluster, chosen: list[str], by: str) -> Json:
     """`by` is the label to group them by, if any."""
     node_infos = [
         replace(cluster.ledger.node_infos[seen.node.name], free=seen.free)
-        for seen in WhatIf(cluster).node_infos(_ANYONE, chosen)
+        for seen in Inquiry(cluster).node_infos(_ANYONE, chosen)
     ]
     groups: dict[str, list[NodeInfo]] = {}
     for node_info in node_infos if by else ():

@@ -20,9 +20,13 @@ class Refusal(NamedTuple):
     cause: str
     detail: str
     reason: Reason = Reason.NO_DEVICES
+    ends_attempt: bool = True
 
     def verdict(self, cost: PodCost) -> Verdict:
-        return Verdict(cost, self.reason, f"{self.reason}: {self.cause}", self.detail, ends_attempt=True)
+        return Verdict(cost, self.reason, f"{self.reason}: {self.cause}", self.detail, ends_attempt=self.ends_attempt)
+
+
+OUTSIDE_DOMAIN = Refusal("outside its gang's topology", "the gang's required topology rules it out", Reason.GANG, False)
 
 
 def of_claims(cluster: Cluster, pod: Pod, claims: Sequence[Claim]) -> Refusal | None:

@@ -2,25 +2,23 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from itertools import count
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from extender.analysis import what_if
-from extender.analysis.what_if import WhatIf
+from extender.analysis import inquiry as inquiries
+from extender.analysis.inquiry import Inquiry
 from policy.devices import forecast
-from policy.model.pods import Pod
-from policy.placement import other_filters
+from policy.placement import in_tree_filters
 from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import Verdict
+from policy.planning.workload import Member
 
 MAX_PLACEMENTS = 5000
 """Pods with claims are placed one by one, and counting stops here, or at a pick that we cannot foresee."""
 _MAX_PER_NODE = 128
 _MAX_SECONDS = 10
 """Of processor time. Each pod that shares a claim makes the next one slower to place."""
-_MAY_CHANGE = (what_if.exclusion(other_filters.SPREAD),)
+_MAY_CHANGE = (inquiries.exclusion(in_tree_filters.SPREAD),)
 
 
 class Room(NamedTuple):
@@ -32,9 +30,9 @@ class Room(NamedTuple):
     complete: bool = True
 
 
-def measure(trial: WhatIf, pod: Pod, nodes: Iterable[str]) -> Room:
-    """Fills the nodes in order, again and again, as a spread may open one anew. It changes the trial, so it is last."""
-    filler, limits, remaining = _Filler(trial, pod), {}, list(nodes)
+def measure(inquiry: Inquiry, member: Member, nodes: Iterable[str]) -> Room:
+    """Fills the nodes in order, again and again, as a spread may open one anew. It changes the scenario."""
+    filler, limits, remaining = _Filler(inquiry, member), {}, list(nodes)
     while remaining:
         before = filler.placed
         for node in remaining:
@@ -46,49 +44,38 @@ def measure(trial: WhatIf, pod: Pod, nodes: Iterable[str]) -> Room:
 
 
 class _Filler:
-    """Places copies of one pod."""
+    """Places replicas of one pod."""
 
-    def __init__(self, trial: WhatIf, pod: Pod) -> None:
+    def __init__(self, inquiry: Inquiry, member: Member) -> None:
         self.placed = 0
-        self._trial, self._pod, self._copies, self._steps = trial, pod, _copies(trial, pod), 0
-        self._filters, self._next = trial.evaluators.other_filters(pod), pod
+        self._inquiry, self._first, self._next, self._steps = inquiry, member, member, 0
         self._until = time.process_time() + _MAX_SECONDS
 
     def fill(self, node: str) -> str:
-        """Returns what stops the next copy there, or "" if counting has to stop."""
-        trial, pod, before = self._trial, self._pod, self.placed
+        """Returns what stops the next replica there, or "" if counting has to stop."""
+        inquiry, pod, before = self._inquiry, self._first.pod, self.placed
         while True:
-            (node_info,) = trial.node_infos(self._next, [node])
-            (verdict,) = trial.verdicts(self._next, [node_info])
+            (node_info,), fit = inquiry.node_infos(self._next.pod, [node]), inquiry.fit(self._next)
+            (verdict,) = inquiry.verdicts(self._next, [node_info])
             if verdict.reason:
-                return what_if.cause_of(verdict)
-            if excluded := self._filters.excluded_by(node_info):
-                return what_if.exclusion(excluded)
-            one_by_one = pod.claims or verdict.cost.allocated or trial.cluster.quotas.limit(pod.namespace)
-            if not (one_by_one or self._filters.binds_copies):
+                return inquiries.cause_of(verdict)
+            if excluded := fit.excluded_by(node_info):
+                return inquiries.exclusion(excluded)
+            one_by_one = (
+                pod.claims or pod.volumes or verdict.cost.allocated or inquiry.cluster.quotas.limit(pod.namespace)
+            )
+            if not (one_by_one or fit.filters.binds_copies):
                 fitting, resource = _by_division(verdict, node_info)
                 self.placed += fitting
-                return what_if.cause_of(verdict.short_of(resource, resolvable=True))
+                return inquiries.cause_of(verdict.short_of(resource, resolvable=True))
             too_long = self._steps == MAX_PLACEMENTS or self.placed - before == _MAX_PER_NODE
             uncertain = verdict.cost.doubt not in ("", forecast.ORDER, forecast.GATE)
             if too_long or uncertain or time.process_time() > self._until:
                 return ""
-            trial.place(self._next, node, verdict.cost)
-            self._filters.add(trial.cluster.ledger.pod_infos[self._next.uid])
-            self.placed, self._steps, self._next = self.placed + 1, self._steps + 1, next(self._copies)
+            inquiry.place(self._next, node_info, verdict)
+            self.placed, self._steps = self.placed + 1, self._steps + 1
+            self._next = inquiry.replica(self._first, self._steps)
 
 
 def _by_division(verdict: Verdict, node_info: NodeInfo) -> tuple[int, str]:
     return min((node_info.free[resource] // amount, resource) for resource, amount in verdict.cost.needs)
-
-
-def _copies(trial: WhatIf, pod: Pod) -> Iterator[Pod]:
-    """Each gets its own claims from the templates, as a replica does. Named claims and a PodGroup's are shared."""
-    claims = dict(zip(pod.claim_keys(), trial.with_claims(pod)[1], strict=True))
-    own = {key[1]: claim.spec for key, claim in claims.items() if not claim.group}
-    for serial in count(1):
-        refs = tuple(
-            trial.new_claim(pod, ref, own[ref.name], serial) if ref.template and ref.name in own else ref
-            for ref in pod.claims
-        )
-        yield replace(pod, uid=f"{pod.uid}#{serial}", name=f"{pod.name}#{serial}", claims=refs)

@@ -34,6 +34,8 @@ class Reading(NamedTuple):
     """The kinds that we may not list across the cluster. Those in a namespace come from one namespace."""
     objects: Sequence[Json] = ()
     """The workloads, PriorityClasses, RuntimeClasses and other objects that bear on a new pod, unparsed."""
+    schedulers: tuple[str, ...] = (HOME,)
+    """Those that are known to call the extender."""
 
     @property
     def cluster(self) -> Cluster:

@@ -5,12 +5,14 @@ from collections.abc import Hashable
 from datetime import datetime
 from typing import NamedTuple
 
-from extender.analysis import shortage, stalls, what_if
-from extender.analysis.what_if import ClaimUnavailable, WhatIf
+from extender.analysis import inquiry as inquiries
+from extender.analysis import shortage, stalls
+from extender.analysis.inquiry import ClaimUnavailable, Inquiry
 from extender.cache.cluster import Cluster
 from policy.model.fields import Json
 from policy.model.pods import Pod
 from policy.placement.verdict import OUR_SUMMARY
+from policy.planning.workload import Member
 
 _DISTANT = [shortage.MEANINGS[cause] for cause in (shortage.TOO_FEW, shortage.WRONG_MODEL, shortage.NONE)]
 """Nodes that could never take the pod say less about it than any others, however many they are."""
@@ -42,50 +44,49 @@ def before_verdict(pod: Pod, now: float, fits: bool) -> Cause | None:
 def groups(cluster: Cluster, pods: list[Pod], now: float) -> list[Json]:
     """The largest first. Each has the message of its first pod."""
     found: dict[str, Json] = {}
-    with WhatIf(cluster) as trial:
-        judged: dict[Hashable, Cause | None] = {}
-        for pod in sorted(pods, key=str):
-            cause, message = _cause(trial, pod, now, judged)
-            found.setdefault(cause, {"cause": cause, "pods": [], "message": message})["pods"].append(str(pod))
+    inquiry, judged = Inquiry(cluster), dict[Hashable, Cause | None]()
+    for pod in sorted(pods, key=str):
+        cause, message = _cause(inquiry, pod, now, judged)
+        found.setdefault(cause, {"cause": cause, "pods": [], "message": message})["pods"].append(str(pod))
     return sorted(found.values(), key=lambda group: (-len(group["pods"]), group["cause"]))
 
 
-def _cause(trial: WhatIf, pod: Pod, now: float, judged: dict[Hashable, Cause | None]) -> Cause:
+def _cause(inquiry: Inquiry, pod: Pod, now: float, judged: dict[Hashable, Cause | None]) -> Cause:
     """No scheduler tries a pod whose claims are not ready, so a refusal on every node comes before that."""
     pending, first = pod.pending, before_verdict(pod, now, fits=True)
     if first and pending and pending.gates:
         return first
-    if stall := stalls.of_claims(trial.cluster, pod):
+    if stall := stalls.of_claims(inquiry.cluster, pod):
         return Cause(*stall)
     try:
-        named, claims = trial.with_claims(pod)
+        member = inquiry.member(pod)
     except ClaimUnavailable as error:
         return Cause(error.cause, str(error))
     if pending and (node := pending.plan.node if pending.plan else pending.nominated):
         return Cause("nominated, and waiting for its room", f"It is nominated for node {node}.")
-    made = [c.key if c.results is not None or c.terminating else c.spec for c in claims]
+    made = [c.key if c.results is not None or c.terminating else c.spec for c in member.claims]
     where = pending and (pod.constraints, pod.volumes, pending.failure is None)
     likeness = (pod.namespace, pod.resources, pod.attributes, where, *made, *(bool(ref.name) for ref in pod.claims))
     if likeness not in judged:
-        judged[likeness] = _verdict(trial, named, untried=bool(first and pending and pending.failure is None))
+        judged[likeness] = _verdict(inquiry, member, untried=bool(first and pending and pending.failure is None))
     return judged[likeness] or first or Cause("fits now", "A node would take it.")
 
 
-def _verdict(trial: WhatIf, pod: Pod, untried: bool) -> Cause | None:
-    names = sorted(trial.cluster.ledger.node_infos)
-    allowed, excluded = trial.allowed_nodes(pod, names, trial.evaluators.other_filters(pod))
-    verdicts = trial.verdicts(pod, allowed)
+def _verdict(inquiry: Inquiry, member: Member, untried: bool) -> Cause | None:
+    names = sorted(inquiry.cluster.ledger.node_infos)
+    allowed, excluded = inquiry.allowed_nodes(member, names)
+    verdicts = inquiry.verdicts(member, allowed)
     if not all(verdict.reason for verdict in verdicts) or (untried and not any(v.ends_attempt for v in verdicts)):
         return None
     counts, examples = Counter[str](), dict[str, str]()
-    for node_info, verdict, short in zip(allowed, verdicts, trial.shortages(pod, allowed, verdicts), strict=True):
-        cause = shortage.MEANINGS[short.cause] if short else what_if.cause_of(verdict)
+    for node_info, verdict, short in zip(allowed, verdicts, inquiry.shortages(member, allowed, verdicts), strict=True):
+        cause = shortage.MEANINGS[short.cause] if short else inquiries.cause_of(verdict)
         counts[cause] += 1
         examples.setdefault(
             cause, f"On {node_info.node.name}: {short.message if short else verdict.describe(node_info)}"
         )
     counts += excluded
-    far = [*_DISTANT, what_if.RULED_OUT]
+    far = [*_DISTANT, inquiries.RULED_OUT]
     cause = min(counts, key=lambda c: (far.index(c) if c in far else -1, -counts[c]), default="there are no nodes")
     return Cause(cause, examples.get(cause, ""))
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import structlog
@@ -15,6 +15,7 @@ from extender.cache.ledger import Ledger
 from extender.cache.packing import Packing
 from extender.cache.quotas import Quotas
 from extender.cache.store import Store, Subscribers, link
+from extender.cache.unlisted import UnlistedDevices
 from extender.cache.unreadable import ClosedNodes
 from extender.cache.work_queue import WorkQueue
 from policy.accounting import charges, footprint, quota
@@ -34,7 +35,7 @@ from policy.model.slices import DeviceId, Slice
 from policy.model.volumes import StorageClass, Volume, VolumeClaim
 from policy.placement import demand
 from policy.placement.node_info import PodInfo
-from policy.placement.other_filters import Surroundings
+from policy.state.cluster_state import ClusterState, Storage
 
 EVERY_NAMESPACE = ""
 
@@ -110,6 +111,9 @@ class Cluster:
         self.policy_changed: Subscribers[[]] = Subscribers()
         self._awaiting_claims: set[str] = set()
 
+        self._unlisted = UnlistedDevices(
+            self.inventory, self.ledger, self.claims, self.slices, self.classes.items, lambda: self.policy.rules
+        )
         self._closed = ClosedNodes(self.ledger, self.inventory)
         self._unreadable_claims: dict[ClaimKey, str] = {}
         for kind in (kinds.NODE, kinds.SLICE, kinds.CLAIM, kinds.POD):
@@ -138,10 +142,35 @@ class Cluster:
             **self.gangs.stores,
         }
 
-    @property
-    def surroundings(self) -> Surroundings:
-        stores = (self.namespaces.items, self.volume_claims.items, self.volumes.items)
-        return Surroundings(self.ledger.node_infos, self.ledger.anti_affinity, *stores, self.volume_claims.version > 0)
+    @cached_property
+    def state(self) -> ClusterState:
+        """The same cache, as decisions see it."""
+        ledger = self.ledger
+        return ClusterState(
+            lambda: ledger.node_infos,
+            ledger.pod_infos,
+            ledger.terminating,
+            ledger.priorities,
+            ledger.anti_affinity,
+            self.pods.items,
+            self.claims.items,
+            self.users,
+            self.budgets.items,
+            self.jobs.items,
+            self.namespaces.items,
+            Storage(
+                self.volume_claims.items,
+                self.volumes.items,
+                self.storage_classes.items,
+                self.attach_limits.items,
+                self.csi_drivers.items,
+                lambda kind: bool(self.stores[kind].version or self.stores[kind].items),
+            ),
+            self.inventory.find,
+            self._unlisted.on,
+            self.gangs.of,
+            lambda: features.of(self.minor),
+        )
 
     def assume(self, pod_info: PodInfo, claims_version: int) -> AssumedPod:
         assumed_pod = self.assumed_pods[pod_info.pod.uid] = AssumedPod(pod_info, claims_version)

@@ -31,9 +31,10 @@ class Ledger:
     def __init__(self, policy: Policy, inventory: Inventory, quotas: Quotas, node_freed: Callable[[str], None]) -> None:
         """`node_freed` hears of each node that may now take a pod that it could not take before."""
         self.pod_infos: dict[str, PodInfo] = {}
+        self.terminating: dict[str, PodInfo] = {}
         self.priorities: Counter[int] = Counter()
         self.anti_affinity: dict[tuple[str, PodTerm], dict[str, int]] = {}
-        """An `AntiAffinityIndex`."""
+        """For each namespace and required anti-affinity term, how many pods have it on each node."""
         self._policy, self._inventory, self._quotas, self._node_freed = policy, inventory, quotas, node_freed
         self._node_infos: dict[str, NodeInfo] = {}
         self._listed: dict[str, NodeInfo] = {}
@@ -72,6 +73,10 @@ class Ledger:
 
     def _note(self, node_info: NodeInfo, pod_info: PodInfo, sign: int) -> None:
         self._dirty.add(node_info)
+        if pod_info.pod.terminating and sign > 0:
+            self.terminating[pod_info.pod.uid] = pod_info
+        elif pod_info.pod.terminating:
+            del self.terminating[pod_info.pod.uid]
         priority = pod_info.pod.attributes.priority
         self.priorities[priority] += sign
         if not self.priorities[priority]:
@@ -160,4 +165,4 @@ class Ledger:
 def _preemption_view(pod_info: PodInfo) -> tuple[object, ...]:
     """What a waiting pod cares about: the room taken, and whether its holder could be evicted."""
     pod = pod_info.pod
-    return pod_info.node, pod_info.total, pod_info.state, pod.terminating, pod.ready, pod.attributes
+    return pod_info.node, pod_info.total, pod_info.state, pod.grace_ends, pod.ready, pod.attributes

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from extender.analysis import what_if
+from extender.analysis import inquiry
 from extender.analysis.explanation import takes_the_pod
 from extender.cli import output
 from extender.cli.output import Cell
@@ -27,10 +27,35 @@ def show(report: Json, wide: bool) -> None:
             _show_namespace(one)
         else:
             _show_nodes(one, wide)
+    if report["gang"]:
+        _show_gang(report["gang"], wide)
     if not report["live"]:
         output.note("Judged from the files alone. Add --kubeconfig or --context to lay them over a cluster.")
     if unchecked := dict.fromkeys(item for one in reports for item in one["notChecked"]):
         output.note(f"With no dry run, these were not checked: {'; '.join(unchecked)}.")
+
+
+def _show_gang(gang: Json, wide: bool) -> None:
+    output.note()
+    state = "can start now" if gang["canStart"] else f"cannot start now: {gang['cause']}"
+    output.say(f"Gang {gang['name']} of {gang['size']} {state}.")
+    if placements := gang["placements"]:
+        shown = placements if wide else placements[:_MAX_UNGROUPED]
+        output.print_table(
+            ("MEMBER", "NODE", "DEVICES"), [(p["pod"], p["node"], str(len(p["devices"]))) for p in shown]
+        )
+        if len(shown) < len(placements):
+            output.note(f"And {len(placements) - len(shown)} more, which -o wide lists.")
+    for key, verb in (("victims", "Preemption would evict"), ("terminating", "Room is coming from")):
+        if gang[key]:
+            output.say(f"{verb} {len(gang[key])} pods: {', '.join(gang[key]) if wide else output.some(gang[key])}.")
+    for line in _moves(gang["moves"]):
+        output.say(line)
+
+
+def _moves(moves: list[Json]) -> list[str]:
+    each = ", ".join("{pod} from {from} to {to}".format(**move) for move in moves)
+    return [f"Consolidation could make room, by moving {each}."] if moves else []
 
 
 def _show_refusal(report: Json) -> None:
@@ -66,6 +91,10 @@ def _conclusions(report: Json, eligible: list[Json]) -> list[str]:
         lines.append(f"Preemption would choose node {report['preemptionNode']}.{evicts}")
     elif eligible:
         lines.append(f"Preemption would not help: {_counted(Counter(n['noPreemption'] for n in eligible))}.")
+    lines += [] if report.get("gang") else _moves(report["moves"])
+    if held := report["heldNodes"]:
+        kept_out = f" That keeps out {output.some(held['keepsOut'])}." if held["keepsOut"] else ""
+        lines.append(f"Whole nodes are held for it: {output.some(held['nodes'])}.{kept_out}")
     lines += [f"The scheduler may disagree: {bug}" for bug in report["knownBugs"]]
     if report["forbidden"]:
         lines.append(
@@ -128,7 +157,7 @@ def _details(node: Json) -> list[str]:
     if not node["eligible"]:
         lines.append(_RULED_OUT)
     elif node["excludedBy"]:
-        lines.append(what_if.exclusion(node["excludedBy"]))
+        lines.append(inquiry.exclusion(node["excludedBy"]))
     if node["uncertain"]:
         lines.append(f"the pick is uncertain: {node['uncertain']}")
     by_pool: dict[str, list[str]] = {}

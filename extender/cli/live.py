@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, Protocol
 
-from extender.analysis.snapshot import LEDGER_KINDS, Reading, Snapshot, Wanted
+from extender.analysis.snapshot import HOME, LEDGER_KINDS, Reading, Snapshot, Wanted
 from extender.analysis.subjects import Admission
 from extender.cache.cluster import Cluster
 from extender.cli import output
@@ -18,7 +18,7 @@ from extender.kube.errors import ApiError
 from extender.kube.installation import Installation
 from policy.config import settings
 from policy.config.settings import Policy
-from policy.model import fields, kinds, workloads
+from policy.model import documents, fields, kinds, workloads
 from policy.model.fields import Json, Malformed
 from policy.model.kinds import Kind
 
@@ -72,7 +72,9 @@ async def read(source: _Source, wanted: Wanted, policy: Policy, named: str) -> R
                         await _list(api, kind, calls.path(kind, installed.namespace), cluster)
         objects = await _admission_objects(api, wanted.subject, namespace) if wanted.subject else []
         snapshot = Snapshot(cluster, api.namespace, server.taint_rules)
-        return Reading(snapshot, named, installed.namespace, True, tuple(forbidden), objects + custom)
+        return Reading(
+            snapshot, named, installed.namespace, True, tuple(forbidden), objects + custom, _schedulers(installed)
+        )
 
 
 async def dry_run(source: _Source, pods: Sequence[Json]) -> list[Admission]:
@@ -98,6 +100,14 @@ async def _admit(api: Api, pod: Json) -> Admission:
             raise
         # The API server cannot decode some spellings that we accept in a file, such as `yes`.
         return Admission() if "cannot be handled as a Pod" in str(error) else Admission(refusal=str(error))
+
+
+def _schedulers(installed: Installation) -> tuple[str, ...]:
+    """The names of the schedulers that call the installed extender."""
+    if installed.self_managed:
+        return ("default-scheduler",)
+    config: Json = next(iter(documents.load(fields.text(installed.config, "scheduler.yaml").encode())), {})
+    return tuple(fields.text(p, "schedulerName") for p in fields.sections(config, "profiles")) or (HOME,)
 
 
 def _installed_policy(installed: Installation, may_be_bad: bool) -> tuple[Policy, str] | None:

@@ -12,6 +12,7 @@ from extender.cli.options import Address
 from extender.cli.service import Settings
 from extender.telemetry import logs
 from extender.tls import TlsFiles
+from extender.verbs.bind import DEFAULT_TIMEOUT_SECONDS
 
 
 def _is_loopback(host: str | None) -> bool:
@@ -36,6 +37,14 @@ def _is_loopback(host: str | None) -> bool:
     metavar="NAME",
     multiple=True,
     help="A profile of the scheduler that calls us. Default: dra-extender. Others are learned from its calls.",
+)
+@click.option(
+    "--scheduler-timeout",
+    metavar="SECONDS",
+    type=click.FloatRange(15, 3600),
+    default=DEFAULT_TIMEOUT_SECONDS,
+    show_default=True,
+    help="The httpTimeout that the scheduler has for us. A gang's members must all reach bind 10 s before it.",
 )
 @click.option("--observe", is_flag=True, help="Pass every node, write only Bindings, and report what would be refused.")
 @click.option(
@@ -77,6 +86,7 @@ def command(
     context: str | None = None,
     ready_lease: tuple[str, str] | None = None,
     schedulers: tuple[str, ...] = (),
+    scheduler_timeout: float = DEFAULT_TIMEOUT_SECONDS,
     **tls: Path | None,
 ) -> None:
     """Answer a kube-scheduler's filter, prioritize, bind and preempt calls."""
@@ -99,5 +109,7 @@ def command(
     settings = Settings(
         kubeconfig, policy_file, listen, metrics_listen, namespace, observe, follow_lease, who, certificates, context
     )
-    settings = settings._replace(ready_lease=ready_lease, schedulers=schedulers or settings.schedulers)
+    settings = settings._replace(
+        ready_lease=ready_lease, schedulers=schedulers or settings.schedulers, scheduler_timeout=scheduler_timeout
+    )
     uvloop.run(service.run(settings, policy, started))

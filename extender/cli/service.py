@@ -15,10 +15,11 @@ from extender.cli.options import Address
 from extender.cli.running import Job
 from extender.controllers import backfill, gang_owners, leadership, quarantine, reloading
 from extender.controllers.broken_devices import BrokenDeviceController
-from extender.controllers.evictor import Evictor
+from extender.controllers.executor import Executor
 from extender.controllers.gauges import GaugeCollector
-from extender.controllers.pending import PendingPodController
+from extender.controllers.pending import PendingController
 from extender.controllers.quarantine import Quarantiner
+from extender.controllers.reporting import Reporter
 from extender.kube import api as calls
 from extender.kube import permissions
 from extender.kube.api import Api
@@ -26,12 +27,12 @@ from extender.kube.discovery import Discovery
 from extender.kube.informer import Informer
 from extender.kube.lease import LEASE, LeaseFollower
 from extender.kube.readiness import Readiness
-from extender.queue.pending import PendingPods
+from extender.queue.pending import PendingWorkloads
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics
 from extender.tls import RotatingContext
 from extender.verbs import app
-from extender.verbs.bind import Binder
+from extender.verbs.bind import DEFAULT_TIMEOUT_SECONDS, Binder
 from extender.verbs.context import Context
 from policy.config.settings import Policy
 from policy.model import kinds
@@ -57,6 +58,7 @@ class Settings(NamedTuple):
     context: str | None = None
     ready_lease: tuple[str, str] | None = None
     schedulers: tuple[str, ...] = ("dra-extender",)
+    scheduler_timeout: float = DEFAULT_TIMEOUT_SECONDS
 
 
 async def run(settings: Settings, policy: Policy, started: float) -> None:
@@ -78,6 +80,7 @@ async def run(settings: Settings, policy: Policy, started: float) -> None:
 
         async with running.until_stopped(service.jobs(started)):
             log.info("stopping")
+            service.binder.barriers.fail_all("dra-extender is stopping")
             await verbs.cleanup()
             await service.binder.drain()
             with suppress(TimeoutError):
@@ -91,7 +94,7 @@ class Service:
         self.api, self.settings = api, settings
         self.namespace = settings.namespace or api.namespace
         self.cluster = Cluster(policy, [self.namespace])
-        self.pending = PendingPods(self.cluster)
+        self.pending = PendingWorkloads(self.cluster)
         self.pending.foreign.own_schedulers.update(settings.schedulers)
         self.discovery = Discovery(api)
         self.readiness = Readiness(
@@ -101,15 +104,17 @@ class Service:
         self.quarantiner = Quarantiner(
             api, self.cluster, self.readiness, events, self.namespace, self.discovery, settings.observe
         )
-        evictor, leaving = Evictor(api, self.cluster, events, self.metrics), self.pending.nominated.leaving
-        self.broken_devices = BrokenDeviceController(evictor, self.quarantiner.histories, leaving, self.readiness)
+        self.executor = Executor(api, self.cluster, self.readiness, events, self.metrics)
+        self.broken_devices = BrokenDeviceController(
+            self.executor, self.quarantiner.histories, self.pending.holds, self.readiness
+        )
         self.context = Context(api, self.pending, self.readiness, self.metrics, events, self.quarantiner.withhold)
-        self.binder = Binder(self.context)
+        self.binder = Binder(self.context, settings.scheduler_timeout)
         self.gauge_collector = GaugeCollector(
             self.pending, self.readiness, self.metrics, self.binder.statuses, settings.observe, self.broken_devices
         )
         self.cluster.pod_bound.add(self.gauge_collector.note_binding)
-        self.pending.nomination_failed.add(self.metrics.failed_wakeups.inc)
+        self.pending.reported.add(Reporter(self.pending, events, self.metrics))
         self._watched = list(WATCHED)
         self._stand_by()
 
@@ -124,7 +129,12 @@ class Service:
             needed += permissions.to_renew(*self.settings.ready_lease)
         if not self.settings.observe:
             taints = quarantine.uses_taint_rules(policy.quarantine_method, server)
-            needed += permissions.to_enforce(server, self.namespace, policy.preempts or policy.eviction.enabled, taints)
+            needed += permissions.to_enforce(
+                server,
+                self.namespace,
+                policy.preempts or policy.eviction.enabled or policy.consolidation.enabled,
+                taints,
+            )
         if policy.eviction.enabled:
             needed += permissions.to_watch([kinds.NAMESPACE], server, None)
         await running.require(self.api, needed)
@@ -165,7 +175,7 @@ class Service:
             jobs.append(reloading.follow_certificates(settings.certificates.files.paths, settings.certificates.reload))
         if not settings.observe:
             events = self.context.events
-            waiting = PendingPodController(api, self.pending, readiness, events, self.metrics).loop()
+            waiting = PendingController(self.pending, self.context.guard, self.executor).loop()
             jobs += [events.run(), waiting.run(), backfill.run(api, self.cluster, readiness)]
         return jobs
 
@@ -191,7 +201,7 @@ class Service:
     def _take_over(self) -> None:
         self.cluster.ledger.recompute()  # Or the first filter would, for every node.
         if not self.settings.observe:
-            self.pending.resume()
+            self.context.intake.resume()
         self.quarantiner.take_over()
 
     def _stand_by(self) -> None:

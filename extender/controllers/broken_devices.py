@@ -2,36 +2,31 @@
 
 import asyncio
 import math
-from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import structlog
-from cachetools import TTLCache
 
 from extender import faults
 from extender.cache.cluster import Cluster
-from extender.controllers.evictor import Evictor
+from extender.controllers.executor import Cause, Executor
 from extender.controllers.histories import HistoryKeeper
 from extender.kube.errors import ApiError
 from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
-from extender.queue.leaving import LeavingPods
 from extender.telemetry.events import about_pod
 from policy.devices import eviction
 from policy.devices.eviction import Decision, Limits, Stay, Suspect
 from policy.model.claims import ClaimKey, DeviceResult
 from policy.model.histories import Eviction
-from policy.model.jobs import Job
 from policy.model.pods import Pod
 from policy.model.slices import DeviceId
 from policy.placement import budgets
+from policy.state.holds import Holds
 
 _PASS_SECONDS = 1
 _RETRY_SECONDS = 10
 """How long a claim is left alone after a call for it has failed."""
-_JOB_SECONDS = 60
-"""How long a Job's status is given to show an eviction of ours."""
 _STAYS = "StaysOnDevice"
 
 log = structlog.get_logger()
@@ -44,9 +39,9 @@ class BrokenDeviceController:
     With no such device a pass does nothing.
     """
 
-    evictor: Evictor
+    executor: Executor
     histories: HistoryKeeper
-    leaving: LeavingPods
+    holds: Holds
     readiness: Readiness
     staying: dict[str, Stay] = field(default_factory=dict)
     """By UID, the pods that stay, as of the last pass."""
@@ -58,18 +53,9 @@ class BrokenDeviceController:
     """Those that the watch does not yet show as terminating."""
     _failed: dict[ClaimKey, float] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self._charged_jobs = TTLCache[ClaimKey, Job](math.inf, _JOB_SECONDS, self.histories.clock)
-        """The Jobs of which we have just evicted a pod, each with the retries that this leaves it."""
-
-    @property
-    def _jobs(self) -> ChainMap[ClaimKey, Job]:
-        cached = self._cluster.jobs.items
-        return ChainMap({key: min(job, cached.get(key, job)) for key, job in self._charged_jobs.items()}, cached)
-
     @property
     def _cluster(self) -> Cluster:
-        return self.evictor.cluster
+        return self.executor.cluster
 
     async def run(self) -> None:
         while True:
@@ -108,7 +94,7 @@ class BrokenDeviceController:
     def _note_evicted(self, *uids: str) -> None:
         known = self._cluster.pods.items
         self._evicted = {uid: None for uid in (*self._evicted, *uids) if uid in known and not known[uid].terminating}
-        self.leaving.set(BrokenDeviceController, tuple(self._evicted))
+        self.holds.replace(BrokenDeviceController, (), tuple(self._evicted))
 
     def _limits(self) -> Limits:
         cluster = self._cluster
@@ -133,13 +119,15 @@ class BrokenDeviceController:
         if not (claim := cluster.claims.items.get(key)):
             return None
         suspects = [suspect for result in claim.results or () for suspect in self._suspects(result)]
-        placed, going = cluster.ledger.pod_infos, set(self.leaving.uids)
+        placed = cluster.ledger.pod_infos
         holders = [placed[uid].pod for uid in sorted(cluster.users.get(key, ())) if uid in placed]
         if not all(pod.node for pod in holders):  # One that is still being bound has to go with the others.
             return None
-        holders = [replace(pod, terminating=True) if pod.uid in going else pod for pod in holders]
+        holders = [replace(pod, terminating=True) if self.holds.is_leaving(pod.uid) else pod for pod in holders]
         rules, now = cluster.policy.eviction, self.histories.clock()
-        return eviction.decide(claim, suspects, holders, cluster.namespaces.items, self._jobs, limits, rules, now)
+        return eviction.decide(
+            claim, suspects, holders, cluster.namespaces.items, self.executor.jobs, limits, rules, now
+        )
 
     def _suspects(self, result: DeviceResult) -> Iterator[Suspect]:
         health, find = self._cluster.health, self._cluster.inventory.find
@@ -160,42 +148,65 @@ class BrokenDeviceController:
         if key in self._failed:
             return self.staying.get(pods[0].uid) is not Stay.BUDGET
         try:
-            if len(budgets.allowed(await self.evictor.rehearse(pods), pods)) < len(pods):
-                raise ApiError(429, "a budget has changed")
-            if self._is_current() and (again := self._decide(key, self._limits())) and again.evict == pods:
-                await self._evict(decision)
+            await self._evict(key, decision)
         except ApiError as error:
             self._failed[key] = self.histories.clock() + _RETRY_SECONDS
             if error.status != 429 and not error.outdated:
                 log.warning("could not evict", claim="/".join(key), cause=str(error))
-                self.evictor.events.emit(about_pod(pods[0]), _STAYS, f"This pod could not be evicted: {error}")
+                self.executor.events.emit(about_pod(pods[0]), _STAYS, f"This pod could not be evicted: {error}")
             return error.status != 429
         return True
 
-    async def _evict(self, decision: Decision) -> None:
-        """It is counted first, so that no restart can lose the count."""
-        device, pods = decision.suspect.device, decision.evict
-        if decision.counts:
-            controllers = tuple(dict.fromkeys(pod.attributes.controller for pod in pods))
-            await self.histories.count(device, Eviction(math.ceil(self.histories.clock()), pods[0].node, controllers))
-        for pod in pods:
-            try:
-                await self.evictor.evict(pod, "EvictedFromDevice", f"Evicted from {_describe(decision.suspect)}", True)
-            except ApiError as error:
-                if decision.counts and error.definite and pod is pods[0]:
-                    await self.histories.take_back(device)
-                raise
-            self._note_evicted(pod.uid)
-            if job := self._jobs.get(key := (pod.namespace, pod.attributes.job)):
-                self._charged_jobs[key] = job._replace(retries=job.retries - 1)
-            self.evictor.metrics.device_evictions.inc()
-            log.info("evicted", victim=str(pod), device=str(device))
+    async def _evict(self, key: ClaimKey, decision: Decision) -> None:
+        def is_still_due() -> bool:
+            return bool((again := self._decide(key, self._limits())) and again.evict == decision.evict)
+
+        eviction = _DeviceEviction(decision, self.histories, is_still_due)
+        try:
+            await self.executor.carry_out(decision.evict, eviction)
+        except ApiError:
+            if eviction.is_counted and not eviction.has_begun:
+                await self.histories.take_back(decision.suspect.device)
+            raise
+        finally:
+            self._note_evicted(*eviction.gone)
+            self.executor.metrics.device_evictions.inc(len(eviction.gone))
 
     def _tell(self, pod: Pod, suspect: Suspect, cause: Stay) -> None:
         if not self.histories.observing:
             message = f"This pod is not evicted, as {cause.meaning}. It holds {_describe(suspect)}"
             occasion = f"{suspect.device} {suspect.history.faults if suspect.history else 0} {cause}"
-            self.evictor.events.emit(about_pod(pod), _STAYS, message, occasion=occasion)
+            self.executor.events.emit(about_pod(pod), _STAYS, message, occasion=occasion)
+
+
+@dataclass
+class _DeviceEviction:
+    """The holders of one claim, as the executor sees them."""
+
+    decision: Decision
+    histories: HistoryKeeper
+    is_still_due: Callable[[], bool]
+    is_counted: bool = False
+    has_begun: bool = False
+    gone: list[str] = field(default_factory=list)
+
+    async def is_still_wanted(self) -> bool:
+        return self.is_still_due()
+
+    async def record(self) -> None:
+        """It is counted first, so that no restart can lose the count."""
+        if self.decision.counts:
+            pods, now = self.decision.evict, math.ceil(self.histories.clock())
+            controllers = tuple(dict.fromkeys(pod.attributes.controller for pod in pods))
+            await self.histories.count(self.decision.suspect.device, Eviction(now, pods[0].node, controllers))
+            self.is_counted = True
+
+    def cause(self, victim: Pod) -> Cause:
+        return Cause("EvictedFromDevice", f"Evicted from {_describe(self.decision.suspect)}", is_warning=True)
+
+    def evicted(self, victim: Pod, surely: bool) -> None:
+        self.has_begun = True
+        self.gone += [victim.uid] if surely else []
 
 
 def _describe(suspect: Suspect) -> str:

@@ -14,7 +14,7 @@ from extender.controllers.broken_devices import BrokenDeviceController
 from extender.kube import statuses
 from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
-from extender.queue.pending import PendingPods
+from extender.queue.pending import PendingWorkloads
 from extender.telemetry.gauge import Gauge, single
 from extender.telemetry.metrics import PREFIX, Metrics
 from policy.accounting import footprint
@@ -40,7 +40,7 @@ class _Part:
 class GaugeCollector:
     """Works out the gauges at each scrape, and counts the pods that get a node."""
 
-    pending: PendingPods
+    pending: PendingWorkloads
     readiness: Readiness
     metrics: Metrics
     status_writer: statuses.StatusWriter

@@ -12,6 +12,7 @@ from extender import faults
 from extender.kube.errors import ApiError
 from extender.kube.readiness import Readiness
 from extender.pacing import Pacer
+from policy.queue import backoff
 
 K = TypeVar("K", bound=Hashable)
 
@@ -63,8 +64,8 @@ class ControllerLoop(Generic[K]):
                 self._failures.pop(key, None)
 
     def _retry(self, key: K, error: Exception) -> None:
-        backoff = min(_FIRST_RETRY_SECONDS * 2 ** min(self._failures[key], 10), _MAX_RETRY_SECONDS)
         self._failures[key] += 1
-        self.queue.add_after(key, max(backoff, error.retry_after if isinstance(error, ApiError) else 0))
+        pause = backoff.seconds(self._failures[key], _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS)
+        self.queue.add_after(key, max(pause, error.retry_after if isinstance(error, ApiError) else 0))
         if not (isinstance(error, ApiError) and error.outdated):
             log.warning(self.failure, key=str(key), cause=str(error), exc_info=not isinstance(error, ApiError))

@@ -1,145 +1,211 @@
-"""Wakes waiting pods and preempts for them, by carrying out the actions that `policy.queue` asks for."""
+"""Gives waiting workloads their turns: it has them planned, writes their nominations, and starts their evictions."""
 
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import partial
 
 import structlog
 
-from extender.controllers.evictor import Evictor
+from extender import faults, pacing
+from extender.controllers import executor as executing
+from extender.controllers.executor import Cause, Executor
 from extender.controllers.loop import ControllerLoop
 from extender.kube import claims as kube_claims
+from extender.kube import plans as kube_plans
 from extender.kube import pods as kube_pods
-from extender.kube.api import Api
 from extender.kube.errors import ApiError
-from extender.kube.readiness import Readiness
-from extender.queue.pending import PendingPods
-from extender.queue.search import NodeSearch
-from extender.telemetry.events import Events, about_pod
-from extender.telemetry.metrics import Metrics
+from extender.queue.claim_guard import ClaimGuard
+from extender.queue.pending import Due, PendingWorkloads
+from extender.queue.searches import Searches
 from policy.devices.pools import OutOfTime
-from policy.model.pending import PLAN_CONDITION
 from policy.model.pods import Pod
-from policy.queue import actions, events
-from policy.queue.actions import Action
-from policy.queue.events import Event
-from policy.queue.state import Phase, QueuedPod
+from policy.planning.review import review
+from policy.planning.workload import Member, Workload
+from policy.queue import writes
+from policy.queue.phases import Evicting, Unschedulable
+from policy.queue.queued import QueuedWorkload
+from policy.queue.writes import Write
 
-_GATHER_SECONDS = 0.05
+_GATHER_SECONDS = 0.02
 _RETRY_SECONDS = 1
-"""How soon to look again at a pod that bind has in hand, or whose victims a relist may have outdated."""
+"""How soon to look again at a pod that bind has in hand."""
+_PLANS_AT_ONCE = 4
 
 log = structlog.get_logger()
 
 
 @dataclass
-class PendingPodController:
-    """Gives each due pod a turn: at most one search, and the API calls that follow from it."""
+class PendingController:
+    """Takes one turn at a time. Only evictions go on in the background, as a large plan has thousands."""
 
-    api: Api
-    pending: PendingPods
-    readiness: Readiness
-    events: Events
-    metrics: Metrics
+    pending: PendingWorkloads
+    guard: ClaimGuard
+    executor: Executor
+    evictions: dict[Hashable, asyncio.Task[None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._evictor = Evictor(self.api, self.pending.cluster, self.events, self.metrics)
+        self._api, self._searches = self.executor.api, Searches(self.pending)
+        self._slots = asyncio.Semaphore(_PLANS_AT_ONCE)
 
-    def loop(self) -> ControllerLoop[str]:
-        return ControllerLoop("could not wake a pod", self.pending, self.readiness, self.reconcile, _GATHER_SECONDS)
+    def loop(self) -> ControllerLoop[Due]:
+        readiness = self.executor.readiness
+        return ControllerLoop("could not wake a pod", self.pending, readiness, self.reconcile, _GATHER_SECONDS)
 
-    async def reconcile(self, uid: str) -> None:
-        pending = self.pending
-        await pending.offer_changed_nodes(uid)
-        pending.apply(uid, events.Tick())
-        while (queued := pending.queued.get(uid)) and (action := actions.next_action(queued, pending.clock())):
-            pod = pending.cluster.pods.items.get(uid)
-            binding = queued.phase is not Phase.DONE and (
-                uid in pending.busy or uid in pending.cluster.ledger.pod_infos
-            )
-            if not pod:
-                return pending.forget(uid)
-            outdated = isinstance(action, actions.CheckVictims) and self.readiness.relisting()
-            if binding or outdated or self.readiness.problem():
-                return pending.add_after(uid, _RETRY_SECONDS)
-            try:
-                event = await self.perform(action, pod, queued)
-            except OutOfTime:
-                event = events.Failed(
-                    action, 409
-                )  # As with an outdated cache: nothing was done, and we soon try again.
-            except ApiError as error:
-                event = events.Failed(action, error.status, error.definite)
-                if not error.outdated:
-                    evicting = isinstance(action, actions.CheckVictims | actions.Evict)
-                    log.warning(
-                        "could not evict" if evicting else "could not wake a pod", pod=str(pod), cause=str(error)
-                    )
-            pending.apply(uid, event)
+    async def reconcile(self, due: Due) -> None:
+        pending, key = self.pending, due.key
+        if key in pending.leftovers:
+            return await self._remove_record(str(key))
+        if not (queued := pending.queued.get(key)) or key in self.evictions:
+            return None
+        self._searches.hear_of_changes(due)
+        if not queued.is_gang and (key in self.guard.busy or key in pending.cluster.ledger.pod_infos):
+            return pending.add_after(due, _RETRY_SECONDS)
+        if pending.clock() < queued.paused_until:
+            return pending.store(key)
+        if not (queued.is_gang or key in pending.cluster.unbound or pending.clock() < queued.search_at):
+            return pending.drop_pod(str(key))  # The watch has never shown it.
+        try:
+            await self._take_turn(due, queued)
+        except OutOfTime:
+            queued.overran(pending.clock())
+        except ApiError as error:
+            queued.failed(error.status, pending.clock())
+            if not error.outdated:
+                log.warning("could not wake a pod", workload=str(key), cause=str(error))
+        finally:
+            pending.store(key)
         return None
 
-    async def perform(self, action: Action, pod: Pod, queued: QueuedPod) -> Event:
-        search, version = NodeSearch(self.pending.evaluators, pod, queued), 0
-        match action:
-            case actions.FindNode():
-                return await search.find_node(action)
-            case actions.FindVictims():
-                return await search.find_victims(action)
-            case actions.FreeClaims():
-                with self.pending.occupied(pod.uid):
-                    for claim in search.stranded_claims(self.pending.evaluators.deadline()):
-                        await self.pending.free(pod, claim, partial(kube_claims.free, self.api))
-            case actions.CheckVictims():
-                await self._check_victims(action, pod, queued)
-            case actions.RecordPlan(None):
-                version = await kube_pods.remove_condition(self.api, pod, PLAN_CONDITION)
-            case actions.RecordPlan(plan):
-                version = await kube_pods.set_condition(self.api, pod, PLAN_CONDITION, "EvictingVictims", str(plan))
-            case actions.Evict(uid):
-                victim = self._evictor.find(uid)
-                await self._evictor.evict(victim, "Preempted", _preempted_by(pod, queued.node))
-                log.info("evicted", victim=str(victim), preemptor=str(pod), node=queued.node)
-            case actions.MarkVictim(uid):
-                message = _preempted_by(pod, queued.node)
-                await self._evictor.mark(self._evictor.find(uid), "PreemptionByScheduler", message)
-            case actions.Nominate(node, seen):
-                version = await kube_pods.nominate(self.api, pod, node or None, seen)
-                self.metrics.wakeups.inc(bool(node and queued.nomination))
-            case actions.ReportPause(node):
-                self._report_pause(pod, node, queued)
-        return events.Succeeded(action, version)
+    async def _take_turn(self, due: Due, queued: QueuedWorkload) -> None:
+        queued.tick(self.pending.clock())
+        await self._searches.review(due.key, queued)
+        if due.searches:
+            if queued.is_gang:  # A gang that waits holds nothing, and is planned for claims that can go anywhere.
+                await self._free_stranded_claims(due.key, queued)
+            if not await self._searches.search(due.key, queued) and not queued.is_gang:
+                await self._free_stranded_claims(due.key, queued)
+        self.pending.store(due.key)
+        if isinstance(queued.phase, Evicting) and isinstance(workload := self.pending.workload(due.key), Workload):
+            queued.phase.is_under_way = True
+            self.evictions[due.key] = asyncio.create_task(self._evict(workload, queued, queued.phase))
+        elif isinstance(queued.phase, Evicting):
+            queued.give_up(self.pending.clock())
+        else:
+            await self.write(queued)
 
-    def _report_pause(self, pod: Pod, node: str, queued: QueuedPod) -> None:
-        minutes = round((queued.no_victims_until - self.pending.clock()) / 60)
-        message = (
-            f"This pod evicts nobody for {minutes} minutes, as it has lost its victims' room {queued.losses} times. "
-            f"On node {node}, {self._who_has_the_room(pod, node)}."
-        )
-        self.metrics.pauses.inc()
-        self.events.emit(about_pod(pod), "PreemptionPaused", message)
-        log.warning("preemption paused", pod=str(pod), cause=message)
+    async def write(self, queued: QueuedWorkload) -> None:
+        """A write can make a second one due, as when a nomination is cleared and set again."""
+        for _ in range(2):
+            await executing.call_each(partial(self._write, queued, outdated := list[ApiError]()), writes.due(queued))
+            if outdated:
+                raise outdated[0]
 
-    def _who_has_the_room(self, pod: Pod, node: str) -> str:
-        """A pod that outranks this one or has another scheduler, as no other could pass its hold."""
-        if not (node_info := self.pending.cluster.ledger.node_infos.get(node)):
-            return "the cause is that the node has gone"
-        own, (node_info,) = pod.attributes, self.pending.evaluators.with_nominated_pods(pod, [node_info])
-        takers = [
-            other
-            for other in (pod_info.pod for pod_info in node_info.holders.values())
-            if other.attributes.priority > own.priority or other.attributes.scheduler != own.scheduler
-        ]
-        if not (taker := max(takers, key=lambda other: other.created, default=None)):
-            return "the pod could not be placed although its victims had gone"
-        if (scheduler := taker.attributes.scheduler) != own.scheduler:
-            return f"it went to pod {taker} of the scheduler {scheduler}, which cannot see the room that we hold"
-        return f"it went to pod {taker}, which has a higher priority"
+    async def _write(self, queued: QueuedWorkload, outdated: list[ApiError], write: Write) -> None:
+        if not (pod := self.pending.cluster.pods.items.get(write.uid)) or write.uid in self.guard.busy:
+            return
+        try:
+            version = await kube_plans.write(self._api, pod, write)
+        except ApiError as error:
+            if not error.outdated:
+                raise
+            outdated.append(error)  # The other members' writes go on.
+        else:
+            self.executor.metrics.wakeups.inc(writes.succeeded(queued, write, version, self.pending.clock()))
 
-    async def _check_victims(self, action: actions.CheckVictims, pod: Pod, queued: QueuedPod) -> None:
-        budgets = await self._evictor.rehearse(list(map(self._evictor.find, action.victims)))
-        plan = await NodeSearch(self.pending.evaluators, pod, queued).replan(action.node, budgets)
-        if not plan or {victim.uid for victim in plan.victims} != set(action.victims):
-            raise ApiError(409, "the node or a budget has changed since the victims were chosen")
+    async def _evict(self, workload: Workload, queued: QueuedWorkload, phase: Evicting) -> None:
+        pending, eviction, status = self.pending, _PlanEviction(self, workload, queued, phase), 500
+        try:
+            with faults.logged("could not evict", workload=str(workload)):
+                try:
+                    async with self._slots:
+                        present = filter(None, map(pending.cluster.ledger.pod_infos.get, phase.plan.victims))
+                        await self.executor.carry_out([pod_info.pod for pod_info in present], eviction)
+                    status = 200
+                except OutOfTime:
+                    status = 409  # As with an outdated cache: nothing was done, and we soon try again.
+                except ApiError as error:
+                    status = error.status
+                    if not error.outdated:
+                        log.warning("could not evict", workload=str(workload), cause=str(error))
+        finally:
+            del self.evictions[workload.key]
+        if queued.phase is phase and status == 200:
+            queued.evicted(phase.plan, pending.clock())
+        elif queued.phase is phase:
+            queued.eviction_failed(phase.plan, status, eviction.has_begun, pending.clock())
+        pending.store(workload.key)
+        pending.timers.add(workload.key)
+
+    async def _free_stranded_claims(self, key: Hashable, queued: QueuedWorkload) -> None:
+        """The scheduler frees what a failed attempt has allocated only if its own filters reject a node for that."""
+        cluster = self.pending.cluster
+
+        async def free(member: Member) -> None:
+            if isinstance(queued.phase, Unschedulable) and member.pod.uid not in self.guard.busy:
+                with self.guard.occupied(member.pod.uid):
+                    for claim in member.claims:
+                        await self.guard.free(member.pod, claim, partial(kube_claims.free, self._api))
+
+        stranded = []
+        for pod in filter(
+            None, map(cluster.pods.items.get, queued.pods if isinstance(queued.phase, Unschedulable) else ())
+        ):
+            claims = filter(None, map(cluster.claims.items.get, pod.claim_keys()))
+            own = [c for c in claims if c.results and c.protected and all(map(pod.is_consumer, c.consumers))]
+            if own := [claim for claim in own if not cluster.placed_users(claim.key, pod)]:
+                stranded.append(Member(pod, own))
+        await executing.call_each(free, stranded)
+
+    async def _remove_record(self, uid: str) -> None:
+        if pod := self.pending.cluster.pods.items.get(uid):
+            try:
+                await kube_pods.remove_condition(self._api, pod, self.pending.leftovers[uid].condition)
+            except ApiError as error:
+                if not error.definite or error.status == 429:
+                    raise
+        self.pending.leftovers.pop(uid, None)
 
 
-def _preempted_by(pod: Pod, node: str) -> str:
-    return f"Preempted by pod {pod} ({pod.uid}) on node {node}"
+@dataclass
+class _PlanEviction:
+    """A workload's plan, as the executor sees it."""
+
+    controller: PendingController
+    workload: Workload
+    queued: QueuedWorkload
+    phase: Evicting
+    has_begun: bool = False
+
+    def __post_init__(self) -> None:
+        self._nodes = {uid: placement.node for placement in self.phase.plan.placements for uid in placement.victims}
+
+    async def is_still_wanted(self) -> bool:
+        pending, plan = self.controller.pending, self.phase.plan
+        deadline = pending.evaluators.deadline(pacing.STEP_SECONDS)
+        steps = review(pending.evaluators.planner(deadline), self.workload, plan, None, self.queued.trusted)
+        if not (judged := await pacing.take_steps(steps, deadline)) or self.queued.phase is not self.phase:
+            return False
+        self.phase.plan = judged
+        pending.store(self.workload.key)
+        is_whole = all(uid in pending.cluster.unbound for uid in plan.by_uid)
+        return any(map(pending.cluster.state.has_left, plan.victims)) or (is_whole and not judged.is_ready)
+
+    async def record(self) -> None:
+        await self.controller.write(self.queued)
+        if (
+            self.queued.phase is not self.phase
+            or self.controller.pending.queued.get(self.workload.key) is not self.queued
+        ):
+            raise ApiError(409, "the workload has moved on")
+
+    def cause(self, victim: Pod) -> Cause:
+        workload, node = self.workload, self._nodes[victim.uid]
+        if self.phase.plan.replacements:
+            return Cause("Consolidated", f"Moved so that {workload} can start on node {node}", is_preemption=True)
+        who = str(workload) if self.queued.is_gang else f"{workload} ({workload.pod.uid})"
+        return Cause("Preempted", f"Preempted by {who} on node {node}", is_preemption=True)
+
+    def evicted(self, victim: Pod, surely: bool) -> None:
+        self.has_begun = True
+        self.controller.executor.metrics.moves.inc(surely and bool(self.phase.plan.replacements))

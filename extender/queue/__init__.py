@@ -1,1 +1,1 @@
-"""Pending pods: unschedulable, nominated, refused and in flight. `PendingPods` is the one writer of their state."""
+"""Waiting workloads, and pods that are refused or in flight. `PendingWorkloads` is the one writer of their state."""

@@ -16,7 +16,7 @@ from policy.placement.verdict import Outcomes, Reason, Verdict
 MAX_PODS = 10_000
 MAX_PER_POD = 256
 FREE_RETRIES = 3
-_SEEN_BY_FILTER = (Reason.SHARED_CLAIM, Reason.UNREADABLE, Reason.DEVICES_HELD)
+_SEEN_BY_FILTER = (Reason.SHARED_CLAIM, Reason.UNREADABLE, Reason.DEVICES_HELD, Reason.NODE_HELD, Reason.GANG)
 
 
 class _Refusal(NamedTuple):
@@ -73,7 +73,7 @@ class Refusals:
             and (self._cluster.generation, self._devices(pod, node_info)) == refusal.devices
         }
 
-    def __contains__(self, uid: str) -> bool:
+    def __contains__(self, uid: Hashable) -> bool:
         return uid in self._by_pod
 
     def forget(self, uid: str) -> None:

@@ -74,6 +74,17 @@ class Metrics(ProcessMetrics):
         self.failed_wakeups = self._counter("wakeup_failures", "Nominations that did not place their pod.")
         self.evictions = self._counter("evictions", "Pods that we evicted.")
         self.device_evictions = self._counter("device_evictions", "Pods that we evicted from a device.")
+        self.wasted_evictions = self._counter("wasted_evictions", "Victims whose room their preemptor did not get.")
+        self.moves = self._counter("moves", "Pods that consolidation evicted.")
+        self.failed_barriers = self._counter("gang_barriers_failed", "Times that a gang's binds were all refused.")
+        self.gang_wait = Histogram(
+            "gang_wait_seconds",
+            "Time from a gang being queued until it is bound.",
+            (),
+            PREFIX,
+            registry=self.registry,
+            buckets=(1, 5, 15, 60, 300, 900, 3600, 14400, 86400),
+        )
         self.pauses = self._counter("preemption_pauses", "Times that a pod stopped preempting, having lost its room.")
         self.pods_bound = self._counter(
             "pods_bound", "Pods seen to become bound, by their schedulerName.", scheduler=()

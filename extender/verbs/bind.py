@@ -14,6 +14,7 @@ from extender.kube.errors import ApiError
 from extender.kube.statuses import StatusWriter
 from extender.telemetry import events
 from extender.verbs import bind_check, fresh_node
+from extender.verbs.barrier import Barriers
 from extender.verbs.bind_check import Decision
 from extender.verbs.context import Context, Unavailable
 from extender.verbs.wire import Binding
@@ -22,10 +23,13 @@ from policy.model.claims import Claim
 from policy.model.fields import Json
 from policy.model.pods import Pod
 from policy.model.text import printable
-from policy.placement.verdict import PodCost
+from policy.placement import verdict as verdicts
+from policy.placement.verdict import PodCost, Reason
 
-ANSWER_SECONDS = 20
-"""Within the scheduler's httpTimeout. A bind that takes longer goes on after we have answered."""
+DEFAULT_TIMEOUT_SECONDS = 30
+"""The least httpTimeout that we have ever told a scheduler to use."""
+_MARGIN_SECONDS = 10
+"""We give up waiting this long before the scheduler would. A bind that takes longer goes on after we have answered."""
 CONFIRM_SECONDS = 10
 """A bound pod that the watch has not shown by now may have come and gone unseen."""
 _POLL_SECONDS = 0.5
@@ -40,7 +44,10 @@ class Binder:
     An assumed pod is forgotten only when we know that its Binding did not happen and never will.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> None:
+        """`timeout` is the scheduler's httpTimeout."""
+        self._seconds = timeout - _MARGIN_SECONDS
+        self.barriers = Barriers(context, self._seconds)
         self.statuses = StatusWriter(context.api, minor=lambda: context.pending.cluster.minor)
         self._context = context
         self._cluster = context.cluster
@@ -48,20 +55,23 @@ class Binder:
 
     async def bind(self, binding: Binding) -> Json:
         self._context.require_ready()
-        if binding.uid not in self._context.pending.busy:
-            self._context.pending.busy.add(binding.uid)
+        if binding.uid not in self._context.guard.busy:
+            self._context.guard.busy.add(binding.uid)
             self._running[binding.uid] = (binding, asyncio.create_task(self._run(binding)))
         earlier, task = self._running.get(binding.uid, (None, None))
         if not task or earlier != binding:
             raise Unavailable("an earlier attempt to place this pod is still being settled")
-        if not (await asyncio.wait([task], timeout=ANSWER_SECONDS))[0]:
+        is_member = self.barriers.gang_of(binding.uid) is not None  # Its Binding may come only after the barrier.
+        if not (await asyncio.wait([task], timeout=self._seconds + is_member * _MARGIN_SECONDS * 0.8))[0]:
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
             raise Unavailable("the API server has not yet said whether the pod was bound")
         return {"Error": printable(task.result())}
 
     async def drain(self) -> None:
         if self._running:
-            await asyncio.wait([task for _, task in self._running.values()], timeout=ANSWER_SECONDS)
+            await asyncio.wait(
+                [task for _, task in self._running.values()], timeout=DEFAULT_TIMEOUT_SECONDS - _MARGIN_SECONDS
+            )
 
     async def sweep(self) -> None:
         """Forgets the assumed pods that were deleted before any watch showed them."""
@@ -86,18 +96,19 @@ class Binder:
             self._context.metrics.binds.labels(result).inc()
             self._context.in_flight.remove(binding.uid)
             self._context.in_flight.recent.pop(binding.uid, None)
-            self._context.pending.busy.discard(binding.uid)
+            self._context.guard.busy.discard(binding.uid)
             del self._running[binding.uid]
 
     async def _bind(self, binding: Binding) -> str:
         """Returns the refusal, if there is one."""
         context, node, term = self._context, binding.node, self._context.readiness.term
-        await context.batcher.join(len(self._cluster.unbound) - len(context.pending.busy))
+        if self.barriers.gang_of(binding.uid) is None:
+            await context.batcher.join(len(self._cluster.unbound) - len(context.guard.busy))
         pod = await bind_check.read_pod(context, binding)
-        context.pending.foreign.note_own(pod)
+        bind_check.require_own(context, pod)
         if self._is_placed(pod, node):
             return ""
-        if not context.pending.freeing.isdisjoint(pod.claim_keys()):
+        if not context.guard.freeing.isdisjoint(pod.claim_keys()):
             raise Unavailable("a claim of the pod's PodGroup is being freed")
         claims = await bind_check.read_claims(context, pod, node)
         await fresh_node.confirm(context, node)
@@ -112,9 +123,16 @@ class Binder:
         self._check_forecast(pod, node, cost)
         context.in_flight.remove(pod.uid)
         context.in_flight.note_verdict(decision.verdict)
+        gang = self.barriers.gang_of(pod.uid)
         if decision.verdict.reason:
+            if gang is not None and decision.verdict.reason is not Reason.GANG:
+                self.barriers.fail(gang, f"member {pod} was refused")
             return await self._refuse(pod, claims, decision, term)
         assumed_pod = bind_check.assume(context, pod, claims, decision)
+        if gang is not None and (cause := await self.barriers.join(gang, pod)):
+            self._cluster.forget(pod.uid)
+            refusal = verdicts.refuse(cost, Reason.GANG, f"its gang cannot be bound, as {cause}")
+            return await self._refuse(pod, claims, decision._replace(verdict=refusal), term)
 
         await self._commit(assumed_pod, cost, term)
         return ""
@@ -200,7 +218,7 @@ class Binder:
         try:
             if claims and await kube_pods.node_of(context.api, pod) == "" and self._is_in_term(term):
                 deallocate = partial(kube_claims.free, context.api)
-                freed = [claim for claim in claims if await context.pending.free(pod, claim, deallocate)]
+                freed = [claim for claim in claims if await context.guard.free(pod, claim, deallocate)]
                 twice = bind_check.allocated_twice(context, pod, freed)
                 await context.withhold([result.device for claim in freed for result in claim.results or ()], twice)
         except ApiError as error:

@@ -43,6 +43,12 @@ async def read_pod(context: Context, binding: Binding) -> Pod:
     return pod
 
 
+def require_own(context: Context, pod: Pod) -> None:
+    """Our scheduler's names are those that we were given, and those of the pods that it has had filtered."""
+    if not context.pending.foreign.is_own(pod):
+        raise Unavailable(f"pod {pod} names the scheduler {pod.attributes.scheduler}, which is not ours")
+
+
 async def read_claims(context: Context, pod: Pod, node: str) -> list[Claim]:
     """From the server, if a cached allocation may be an earlier attempt's."""
     if not pod.claims:
@@ -87,13 +93,15 @@ def decide(context: Context, pod: Pod, claims: list[Claim], node: str) -> Decisi
     evaluators, listed = context.evaluators, context.cluster.ledger.node_infos
     if node not in listed:
         raise Unavailable(f"node {node} is not in dra-extender's ledger")
-    node_info, deadline = evaluators.with_nominated_pods(pod, [listed[node]])[0], evaluators.deadline()
+    node_info, deadline = evaluators.as_seen_by(pod, [listed[node]])[0], evaluators.deadline()
     evaluator = evaluators.for_pod(pod, claims, exact=True, binding=True)
     try:
         outcomes = evaluator.estimator.estimates([node_info], deadline)[0]
         verdict = evaluator.verdict(node_info, deadline)
     except OutOfTime:
         raise Unavailable("dra-extender ran out of time to price the pod's claims") from None
+    if (rule := context.pending.node_rule(pod)) and not rule.allows(node_info.node):
+        verdict = verdicts.refuse(verdict.cost, Reason.GANG, rule.detail)
     if verdict.reason is None and (taken := allocated_twice(context, pod, claims)):
         verdict = verdicts.refuse(verdict.cost, Reason.NO_DEVICES, f"device {taken[0]} is held by another pod")
         outcomes = (verdict,)
@@ -145,6 +153,4 @@ def _is_contested(context: Context, pod: Pod, claim: Claim) -> bool:
     if len(claim.consumers) < 2 or not pod.is_consumer(claim.consumers[0]):
         return False
     find = context.cluster.inventory.find
-    return any(
-        mapping.multiplier for result in claim.results or () for mapping in find(result.device).config.mappings or ()
-    )
+    return any(find(result.device).config.is_compute for result in claim.results or ())

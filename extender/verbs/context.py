@@ -7,9 +7,11 @@ from extender.cache.cluster import Cluster
 from extender.kube import claims as kube_claims
 from extender.kube.api import Api
 from extender.kube.readiness import Readiness
+from extender.queue.claim_guard import ClaimGuard
 from extender.queue.evaluators import ClaimMissing, Evaluators
 from extender.queue.in_flight import InFlightPods
-from extender.queue.pending import PendingPods
+from extender.queue.intake import Intake
+from extender.queue.pending import PendingWorkloads
 from extender.telemetry.events import Events
 from extender.telemetry.metrics import Metrics
 from extender.verbs.bind_batcher import BindBatcher
@@ -27,7 +29,7 @@ class Context:
     """What every verb works with."""
 
     api: Api
-    pending: PendingPods
+    pending: PendingWorkloads
     readiness: Readiness
     metrics: Metrics
     events: Events
@@ -35,6 +37,9 @@ class Context:
     """Given the devices just freed, which the scheduler now thinks usable, and those that another pod holds."""
     in_flight: InFlightPods = field(default_factory=InFlightPods)
     batcher: BindBatcher = field(default_factory=BindBatcher)
+
+    def __post_init__(self) -> None:
+        self.intake, self.guard = Intake(self.pending), ClaimGuard(self.cluster)
 
     @property
     def cluster(self) -> Cluster:

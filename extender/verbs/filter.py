@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from extender.queue import in_flight
 from extender.queue.evaluators import FORECAST_SECONDS
 from extender.queue.in_flight import FilterResult
+from extender.queue.workloads import NodeRule
 from extender.verbs import wire
 from extender.verbs.context import Context
 from extender.verbs.wire import ExtenderArgs
 from policy.model.claims import Claim
 from policy.model.fields import Json
 from policy.placement.node_info import NodeInfo
-from policy.placement.verdict import UNKNOWN_NODE
-from policy.queue import events
+from policy.placement.verdict import UNKNOWN_NODE, Reason, summary_of
+from policy.queue.phases import AwaitingVictims, Evicting
 
 _REUSE_SECONDS = 0.25
 
@@ -23,33 +24,35 @@ async def filter_nodes(context: Context, args: ExtenderArgs) -> Json:
     context.require_ready()
     pod, pending = args.pod, context.pending
     pending.foreign.note_own(pod)
-    if pending.busy:
+    if context.guard.busy:
         context.batcher.note_backlog()
-    claims = await context.claims_of(pod)
+    rule = pending.node_rule(pod)
+    offered, args = args, _within(context, args, rule) if rule else args
+    claims = await context.claims_of(pod) if args.names else []
     result = assess(context, args, claims)
     if not result.options and any(claim.results is not None for claim in claims):
         claims = await context.read_claims(pod)  # The cached allocation may be one that bind has just cleared.
         result = assess(context, args, claims, result.spent)
     passing = result.narrowed()
-    if not context.in_flight.is_race_unlikely(passing, context.cluster.policy.scoring):
+    is_planned = rule and rule.is_together  # Its room is held, so no pod in flight can take it.
+    if not (is_planned or context.in_flight.is_race_unlikely(passing, context.cluster.policy.scoring)):
         result, passing = await _after_rivals(context, args, claims, result)
 
     if result.options:
         untried = pod.pending is not None and pod.pending.failure is None
         passing.first_attempt = untried and all(claim.results is None for claim in claims)
         context.in_flight.add(passing)
-        pending.apply(pod.uid, events.Passed(_may_wait_for_bind(passing)))
-    elif args.names:
-        pending.apply(pod.uid, events.Rejected(args.names, pod.pending.nominated if pod.pending else ""))
+        context.intake.passed(pod, bool(pod.volumes or pod.attributes.group))
+    elif offered.names:
+        context.intake.rejected(pod, offered.names)
     count(context, result)
-    return _reply(context, args, result, passing.names)
+    return _reply(context, offered, result, passing.names, set(args.names) if rule else None)
 
 
-def _may_wait_for_bind(passing: FilterResult) -> bool:
-    """PreBind waits for devices and volumes, and Permit for the rest of a gang."""
-    pod = passing.pod
-    has_devices = pod.claims or any(option.cost.allocated for option in passing.options)
-    return bool(has_devices or pod.attributes.group or pod.volumes)
+def _within(context: Context, args: ExtenderArgs, rule: NodeRule) -> ExtenderArgs:
+    """The same call, with only the nodes that the pod's gang allows."""
+    listed = context.cluster.ledger.node_infos
+    return args._replace(names=[n for n in args.names if n in listed and rule.allows(listed[n].node)], whole=None)
 
 
 async def _after_rivals(
@@ -90,8 +93,8 @@ def _just_filtered(context: Context, args: ExtenderArgs) -> FilterResult | None:
 def assess(context: Context, args: ExtenderArgs, claims: Sequence[Claim], spent: float = 0) -> FilterResult:
     """The verdict on each node that we know. `spent` is the time that this call has already used for verdicts."""
     evaluators, pod, began = context.evaluators, args.pod, context.pending.clock()
-    node_infos = evaluators.with_nominated_pods(pod, _node_infos(context, args))
-    evaluator = evaluators.for_pod(pod, claims)
+    node_infos = evaluators.as_seen_by(pod, _node_infos(context, args), last_choices=True)
+    evaluator = evaluators.for_pod(pod, claims, last_choices=True)
     evaluator.passes_when_late = True
     verdicts = evaluator.verdicts(node_infos, evaluators.deadline(FORECAST_SECONDS - spent))
     names = args.names if len(node_infos) == len(args.names) else [node_info.node.name for node_info in node_infos]
@@ -122,17 +125,21 @@ def _unknown_names(args: ExtenderArgs, result: FilterResult) -> list[str]:
     return [] if len(result.names) == len(args.names) else sorted(set(args.names).difference(result.names))
 
 
-def _reply(context: Context, args: ExtenderArgs, result: FilterResult, passed: list[str]) -> Json:
+def _reply(
+    context: Context, args: ExtenderArgs, result: FilterResult, passed: list[str], allowed: set[str] | None
+) -> Json:
     """Only the node where victims are leaving is called resolvable, which keeps the scheduler from evicting elsewhere.
 
     Any other has passed the scheduler's own filters, so its preemption would find no victim there. It would fail
     with the nodes in random order, and each new message requeues the pod.
     """
     failed = dict.fromkeys(_unknown_names(args, result), UNKNOWN_NODE)
+    if allowed is not None:
+        failed |= dict.fromkeys(failed.keys() - allowed, summary_of(Reason.GANG))
+        context.metrics.rejections.labels(Reason.GANG).inc(len(args.names) - len(allowed))
     if len(passed) < len(result.names):
         failed |= {name: v.summary for name, v in zip(result.names, result.verdicts, strict=True) if v.reason}
     queued = context.pending.queued.get(args.pod.uid)
-    clearing = (
-        {queued.node: failed.pop(queued.node)} if queued and queued.is_preempting and queued.node in failed else {}
-    )
+    preempting = queued.phase.plan.nodes if queued and isinstance(queued.phase, Evicting | AwaitingVictims) else ()
+    clearing = {node: failed.pop(node) for node in preempting if node in failed}
     return wire.filter_reply(args, passed, FailedNodes=clearing, FailedAndUnresolvableNodes=failed)

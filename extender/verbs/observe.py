@@ -19,6 +19,7 @@ log = structlog.get_logger()
 
 async def filter_nodes(context: Context, args: ExtenderArgs) -> Json:
     _require_no_other_leader(context)
+    context.pending.foreign.note_own(args.pod)
     with _if_possible():
         context.require_ready()
         enforcing.count(context, enforcing.assess(context, args, context.evaluators.claims_of(args.pod)))
@@ -37,6 +38,8 @@ async def preempt(context: Context, preemption: Preemption) -> Json:
 async def bind(context: Context, binding: Binding) -> Json:
     _require_no_other_leader(context)
     cluster = context.cluster
+    if pod := cluster.pods.items.get(binding.uid):
+        bind_check.require_own(context, pod)
     with _if_possible():
         await _report(context, binding)
     try:

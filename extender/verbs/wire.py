@@ -11,6 +11,7 @@ from policy.model import fields, nodes, pods
 from policy.model.fields import Json, Malformed
 from policy.model.nodes import Node
 from policy.model.pods import Pod
+from policy.planning.delegation import Proposal
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,252}")
 _MAX_FULL_REPLY = 100
@@ -89,18 +90,11 @@ class Binding(NamedTuple):
     node: str
 
 
-class Victims(NamedTuple):
-    """The pods to evict from one node, and how many of them the scheduler found to break a budget."""
-
-    uids: list[str]
-    violations: int
-
-
 class Preemption(NamedTuple):
     """The arguments of preempt: the preemptor, and the scheduler's victims by node."""
 
     pod: Pod
-    victims: dict[str, Victims]
+    victims: dict[str, Proposal]
 
 
 def parse_args(body: bytes | LargeBody) -> ExtenderArgs:
@@ -139,12 +133,12 @@ def parse_preemption(body: bytes | LargeBody) -> Preemption:
     return Preemption(_pod(envelope), found)
 
 
-def parse_victims(raw: Json) -> Victims:
+def parse_victims(raw: Json) -> Proposal:
     uids = [
         fields.text(pod, "UID") or fields.required(fields.section(pod, "metadata"), "uid")
         for pod in fields.sections(raw, "Pods")
     ]
-    return Victims(uids, fields.integer(raw, "NumPDBViolations"))
+    return Proposal(uids, fields.integer(raw, "NumPDBViolations"))
 
 
 def filter_reply(args: ExtenderArgs, passed: list[str], **failures: dict[str, str]) -> Json:
@@ -164,7 +158,7 @@ def prioritize_reply(names: list[str], scores: list[int]) -> list[Json]:
     return [{"Host": name, "Score": score - lowest} for name, score in pairs if score > lowest]
 
 
-def preempt_reply(victims: dict[str, Victims]) -> Json:
+def preempt_reply(victims: dict[str, Proposal]) -> Json:
     return {
         "NodeNameToMetaVictims": {
             node: {"Pods": [{"UID": uid} for uid in uids], "NumPDBViolations": violations}

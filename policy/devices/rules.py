@@ -34,6 +34,11 @@ class DeviceConfig(NamedTuple):
     unhealthy_selector: str = ""
     taint_health: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def is_compute(self) -> bool:
+        """True if the device is some of its node's CPU, memory or hugepages, and does not merely need some."""
+        return any(mapping.multiplier for mapping in self.mappings or ())
+
 
 def config_of(device: Device, rules: Iterable[Rule]) -> DeviceConfig:
     """A selector that fails on a device, as when it lacks the attribute, does not select it."""

@@ -1,6 +1,6 @@
 """Counts the devices that one request could have on a node, with no search."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from policy.devices.pools import Expired, Match, SliceInfo
@@ -8,6 +8,7 @@ from policy.model import matching
 from policy.model.claims import ClaimKey
 from policy.model.classes import DeviceClass
 from policy.model.requests import Request
+from policy.model.slices import PoolId
 
 
 @dataclass(slots=True)
@@ -20,15 +21,19 @@ class Supply:
     broken: int = 0
     """Unhealthy, in quarantine, or with a taint that the request does not tolerate."""
     shareable: int = 0
+    promised: int = 0
+    """Held for a pod that has yet to get it."""
     taken: list[ClaimKey] = field(default_factory=list)
     """The claim that holds each."""
     free: int = 0
     shares: list[ClaimKey] = field(default_factory=list)
     """The claim that has each share of the shareable ones."""
+    is_compute: bool = False
+    """The taken ones are CPU, memory or hugepages."""
 
     @property
     def matching(self) -> int:
-        return self.incomplete + self.broken + self.shareable + len(self.taken) + self.free
+        return self.incomplete + self.broken + self.shareable + self.promised + len(self.taken) + self.free
 
     @property
     def needed(self) -> int:
@@ -49,6 +54,8 @@ def count(
     slice_infos: Iterable[SliceInfo],
     expired: Expired,
     match: Match,
+    promised: Container[tuple[PoolId, str]] = (),
+    released: Container[ClaimKey] = (),
 ) -> Supply:
     supply = Supply(request)
     if not (device_class := classes.get(request.device_class)):
@@ -68,7 +75,10 @@ def count(
             elif device_info.device.shareable:
                 supply.shareable += 1
                 supply.shares += [use.claim for use in uses or ()]
-            elif uses:
+            elif promised and (pool.id, name) in promised:
+                supply.promised += 1
+            elif uses and uses[0].claim not in released:
+                supply.is_compute = supply.is_compute or (not supply.taken and device_info.config.is_compute)
                 supply.taken.append(uses[0].claim)
             else:
                 supply.free += 1

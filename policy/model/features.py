@@ -38,6 +38,8 @@ class Features(NamedTuple):
     """After admission, a pod with pod-level requests gets a limit for each resource that all its containers limit."""
     applies_rules_without_selector: bool = False
     """A bug: the scheduler applies a DeviceTaintRule that has no selector to every device."""
+    checks_declared_features: bool = False
+    """The scheduler keeps a pod off nodes that do not declare the features which it needs."""
 
 
 @cache
@@ -54,6 +56,7 @@ def of(minor: int) -> Features:
         reports_health_by_alias=minor >= 35,
         is_supported=34 <= minor <= LATEST_MINOR,
         charges_extended_quota=minor >= 35,
+        checks_declared_features=minor >= 36,
         defaults_pod_limits=minor >= 37,
         applies_rules_without_selector=minor < 38,
     )

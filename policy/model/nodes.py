@@ -18,10 +18,15 @@ class Node(NamedTuple):
     allocatable: Amounts
     labels: dict[str, str]
     taints: tuple[Taint, ...]
+    features: frozenset[str] = frozenset()
+    """Those that it declares."""
 
     @property
     def is_cordoned(self) -> bool:
         return _CORDON in self.taints
+
+    def cordoned(self) -> "Node":
+        return self._replace(taints=(*self.taints, _CORDON))
 
 
 def parse_node(raw: Json) -> Node:
@@ -31,4 +36,5 @@ def parse_node(raw: Json) -> Node:
         quantity.read_all(status, "allocatable") or quantity.read_all(status, "capacity"),
         fields.labels(fields.section(metadata, "labels")),
         matching.parse_taints(spec) + ((_CORDON,) if fields.flag(spec, "unschedulable") else ()),
+        frozenset(map(intern, fields.texts(status, "declaredFeatures"))),
     )

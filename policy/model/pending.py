@@ -12,6 +12,7 @@ from policy.model.topology import PodTerm, Spread
 from policy.model.volumes import VolumeClaim
 
 PLAN_CONDITION = "dra-extender/PreemptionPlanned"
+HOLD_CONDITION = "dra-extender/NodeHeld"
 _CONSTRAINTS = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints")
 
 
@@ -25,6 +26,8 @@ class Constraints:
     pod_affinity: tuple[PodTerm, ...] = ()
     spread: tuple[Spread, ...] = ()
     preferences: Preferences | None = None
+    features: frozenset[str] = frozenset()
+    """Those that a node has to declare."""
 
     def admit(self, node: Node) -> bool:
         return self.select(node) and not matching.untolerated(node.taints, self.tolerations)
@@ -50,9 +53,15 @@ class PlanRecord(NamedTuple):
     node: str
     victims: tuple[str, ...]
     """UIDs."""
+    holds_node: bool = False
+    """It is no preemption, but a hold on the whole node, which has a condition of its own."""
+
+    @property
+    def condition(self) -> str:
+        return HOLD_CONDITION if self.holds_node else PLAN_CONDITION
 
     def __str__(self) -> str:
-        return f"node={self.node} victims={','.join(self.victims)}"
+        return f"node={self.node}" if self.holds_node else f"node={self.node} victims={','.join(self.victims)}"
 
 
 class Pending(NamedTuple):
@@ -76,15 +85,27 @@ def parse_pending(spec: Json, status: Json) -> Pending:
         state = (condition.get("type"), condition.get("status"))
         if state == ("PodScheduled", "False"):
             failure = fields.text(condition, "message")
-        elif state == (PLAN_CONDITION, "True"):
+        elif state in ((PLAN_CONDITION, "True"), (HOLD_CONDITION, "True")):
             node, _, victims = fields.text(condition, "message").removeprefix("node=").partition(" victims=")
-            plan = PlanRecord(node, tuple(filter(None, victims.split(","))))
+            plan = PlanRecord(node, tuple(filter(None, victims.split(","))), state[0] == HOLD_CONDITION)
     gates = tuple([fields.text(gate, "name") for gate in fields.sections(spec, "schedulingGates")])
     return Pending(fields.text(status, "nominatedNodeName"), failure, plan, gates)
 
 
 def parse_constraints(spec: Json) -> Constraints:
-    return _parse_constraints({key: spec.get(key) for key in _CONSTRAINTS})
+    return _parse_constraints({key: spec.get(key) for key in _CONSTRAINTS} | {"features": _features(spec)})
+
+
+def _features(spec: Json) -> list[str]:
+    """As k8s.io/component-helpers/nodedeclaredfeatures infers them."""
+    found = ["UserNamespacesHostNetworkSupport"] if spec.get("hostUsers") is False and spec.get("hostNetwork") else []
+    for key in ("containers", "initContainers"):
+        for container in fields.sections(spec, key):
+            rules = fields.sections(container, "restartPolicyRules") if "restartPolicyRules" in container else ()
+            found += [
+                "RestartAllContainersOnContainerExits" for r in rules if r.get("action") == "RestartAllContainers"
+            ]
+    return found
 
 
 def parse_volumes(spec: Json, pod_name: str) -> tuple[VolumeRef, ...]:
@@ -108,4 +129,5 @@ def _parse_constraints(raw: Json) -> Constraints:
         topology.parse_terms(fields.section(affinity, "podAffinity")),
         topology.parse_spread(raw),
         parse_preferences(raw),
+        frozenset(raw["features"]),
     )

@@ -96,6 +96,8 @@ class Pod:
     annotation: str | None = None
     reports: tuple[HealthReport, ...] = ()
     resize_deferred: bool = False
+    started: str = ""
+    """When the kubelet took it up."""
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
@@ -170,7 +172,7 @@ def seconds(timestamp: str) -> float:
 
 
 def _read_progress(pod: Pod, status: Json, containers: list[Json]) -> None:
-    infeasible = False
+    infeasible, pod.started = False, intern(fields.text(status, "startTime"))
     for condition in fields.sections(status, "conditions"):
         kind = condition.get("type")
         if kind == "Ready":

@@ -8,9 +8,9 @@ from policy.model.limits import Budget
 from policy.model.pods import Pod
 
 
-def allowed(budgets: Collection[Budget], pods: Iterable[Pod], spending: Iterable[Pod] = ()) -> list[Pod]:
-    """Those that would be let go if asked in this order, after the pods in `spending`."""
-    spent = Counter(budget for pod in spending for budget in covering(budgets, pod) if _spends(pod, budget))
+def allowed(budgets: Collection[Budget], pods: Iterable[Pod], spent: Counter[Budget] | None = None) -> list[Pod]:
+    """Those that would be let go if asked in this order, once so much of each budget has been spent."""
+    spent = Counter(spent)
     let_go = []
     for pod in pods:
         own = covering(budgets, pod)
@@ -22,6 +22,10 @@ def allowed(budgets: Collection[Budget], pods: Iterable[Pod], spending: Iterable
             spent[own[0]] += 1
         let_go.append(pod)
     return let_go
+
+
+def spent_by(budgets: Iterable[Budget], pod: Pod) -> list[Budget]:
+    return [budget for budget in covering(budgets, pod) if _spends(pod, budget)]
 
 
 def covering(budgets: Iterable[Budget], pod: Pod) -> list[Budget]:

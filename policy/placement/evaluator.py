@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from policy.accounting.quota import QuotaLine
-from policy.devices.pools import Expired
+from policy.devices.pools import Expired, OutOfTime
 from policy.placement import verdict
 from policy.placement.estimator import CostEstimator
 from policy.placement.node_info import NodeInfo
@@ -28,8 +28,8 @@ class Evaluator:
     """Nodes on which bind has seen the allocator's real pick, which then replaces the forecast."""
     passes_when_late: bool = False
     """Instead of OutOfTime, the claims cost nothing. That is for filter alone, as bind decides after it."""
-    held_devices: Callable[[NodeInfo, Expired], str] | None = None
-    """Says whose held devices the pod would take on a node, if anyone's."""
+    held_room: Callable[[NodeInfo, Expired], tuple[Reason, str] | None] | None = None
+    """Says why a hold keeps the pod off a node, if one does for any reason other than its amounts."""
 
     def verdicts(self, node_infos: Sequence[NodeInfo], expired: Expired = never) -> list[Verdict]:
         """Where the pick is uncertain, a node passes if any possible pick fits."""
@@ -42,6 +42,11 @@ class Evaluator:
     def verdict(self, node_info: NodeInfo, expired: Expired = never) -> Verdict:
         return self.verdicts([node_info], expired)[0]
 
+    def outcomes(self, node_info: NodeInfo, expired: Expired = never) -> tuple[Outcomes, Verdict]:
+        """Each pick that the allocator may make on one node, and the verdict."""
+        (outcomes,) = self.estimates([node_info], expired)
+        return outcomes, _best(outcomes, node_info)
+
     def estimates(self, node_infos: Sequence[NodeInfo], expired: Expired = never) -> list[Outcomes]:
         estimates = self.estimator.estimates(node_infos, expired, self.passes_when_late)
         if self.known:
@@ -49,7 +54,7 @@ class Evaluator:
                 self.known.get(node_info.node.name, outcomes)
                 for node_info, outcomes in zip(node_infos, estimates, strict=True)
             ]
-        if self.held_devices:
+        if self.held_room:
             estimates = [self._unless_held(*pair, expired) for pair in zip(node_infos, estimates, strict=True)]
         if self.quota_lines:
             allowed = {outcomes: self._within_quota(outcomes) for outcomes in set(estimates)}
@@ -57,9 +62,14 @@ class Evaluator:
         return estimates
 
     def _unless_held(self, node_info: NodeInfo, outcomes: Outcomes, expired: Expired) -> Outcomes:
-        if outcomes[0].reason or not (self.held_devices and (detail := self.held_devices(node_info, expired))):
-            return outcomes
-        return (verdict.refuse(outcomes[0].cost, Reason.DEVICES_HELD, detail),)
+        """Filter rejects a node that it has no time for. The pod then comes to the queue, which takes its time."""
+        try:
+            held = self.held_room(node_info, expired) if self.held_room and not outcomes[0].reason else None
+        except OutOfTime:
+            if not self.passes_when_late:
+                raise
+            held = Reason.DEVICES_HELD, "there was no time to see whether the holder could do without them"
+        return (verdict.refuse(outcomes[0].cost, *held),) if held else outcomes
 
     def _within_quota(self, outcomes: Outcomes) -> Outcomes:
         options = []

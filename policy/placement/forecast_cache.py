@@ -79,10 +79,11 @@ class ForecastCache:
         return [alike(n.layout) or searched(n.generation) or forecast(n, expired) for n in node_infos]
 
     def supplies(self, node_info: NodeInfo, expired: Expired) -> list[list[Supply]]:
-        """For each request, that of each alternative. They are of the real devices, whatever the node's copy says."""
-        slice_infos = node_info.node_devices.slice_infos
+        """For each request, that of each alternative."""
+        (slice_infos, released, promised, _), match = node_info.node_devices, self._match
+        held = {result.device for result in promised if not result.admin} if promised else ()
         return [
-            [supply.count(request, self._classes, slice_infos, expired, self._match) for request in options]
+            [supply.count(request, self._classes, slice_infos, expired, match, held, released) for request in options]
             for spec in (() if self._too_large else self._wanted(node_info)[1])
             for options in spec.requests
         ]

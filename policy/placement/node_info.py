@@ -10,7 +10,7 @@ from policy.accounting import footprint
 from policy.accounting.quota import DeviceCounts
 from policy.devices.allocator import NodeDevices
 from policy.model import quantity
-from policy.model.claims import ClaimKey, DeviceResult
+from policy.model.claims import DeviceResult
 from policy.model.nodes import Node
 from policy.model.pods import Pod
 from policy.model.quantity import NANO, Amounts
@@ -51,10 +51,6 @@ class PodInfo:
     """Only where the cache cannot show them: not yet seen, or not yet allocated."""
     admitted: Amounts | None = None
     """Its total without a Deferred resize, which the kubelet grants only once there is room."""
-    priced: bool = True
-    """False for a hold whose claims there has not yet been time to price."""
-    keeps_devices: bool = False
-    """True for a hold that keeps other pods off the devices in `results`."""
 
     @property
     def hidden(self) -> Amounts:
@@ -149,26 +145,6 @@ class NodeInfo:
             node_info.add(pod_info)
         node_info.recompute()
         return node_info
-
-    def after_removing(self, leaving: list[PodInfo]) -> "NodeInfo":
-        """As it will be once these pods have gone, and the held ones have their devices."""
-        node_info = self.copy(minus=[pod_info.pod.uid for pod_info in leaving])
-        staying = node_info.holders.values()
-        # A claim that a PodGroup reserves stays allocated until the group itself is deleted.
-        released = {
-            key for pod_info in leaving if not pod_info.pod.attributes.group for key in pod_info.pod.claim_keys()
-        }
-        if released:
-            released.difference_update(key for pod_info in staying for key in pod_info.pod.claim_keys())
-        promised = tuple(result for pod_info in staying if pod_info.state == "held" for result in pod_info.results)
-        return node_info.without_claims(released, promised) if released or promised else node_info
-
-    def without_claims(self, released: set[ClaimKey], promised: tuple[DeviceResult, ...] = ()) -> "NodeInfo":
-        return replace(
-            self,
-            node_devices=NodeDevices(self.node_devices.slice_infos, self.node_devices.released | released, promised),
-            generation=0,
-        )
 
 
 def dominant_size(needs: Iterable[tuple[str, int]]) -> float:

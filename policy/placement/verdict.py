@@ -26,6 +26,8 @@ class Reason(StrEnum):
     QUOTA_EXCEEDED = "QuotaExceeded"
     UNREADABLE = "Unreadable"
     DEVICES_HELD = "DevicesHeld"
+    NODE_HELD = "NodeHeld"
+    GANG = "WaitingForGang"
 
 
 # The scheduler groups nodes by message and requeues the pod whenever the text changes,
@@ -39,6 +41,8 @@ _SUMMARIES = {
     Reason.NO_DEVICES: "the claims cannot be allocated here",
     Reason.UNREADABLE: "the node is closed, as an object on it cannot be read",
     Reason.DEVICES_HELD: "the devices are held for another pod",
+    Reason.NODE_HELD: "the node is held for a pod that has waited",
+    Reason.GANG: "the pod's gang has no place for it here",
 }
 ABOUT_DEVICES = (Reason.NO_DEVICES, Reason.DEVICE_TAINTED, Reason.DEVICE_UNHEALTHY)
 """The reasons that other devices coming free could take away."""
@@ -120,5 +124,9 @@ Outcomes = tuple[Verdict, ...]
 """A verdict for each pick that the allocator may make, before room and quota are considered."""
 
 
+def summary_of(reason: Reason) -> str:
+    return f"{reason}: {_SUMMARIES[reason]}"
+
+
 def refuse(cost: PodCost, reason: Reason, detail: str) -> Verdict:
-    return Verdict(cost, reason, f"{reason}: {_SUMMARIES[reason]}", detail)
+    return Verdict(cost, reason, summary_of(reason), detail)

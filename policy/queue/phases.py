@@ -1,113 +1,99 @@
-"""Entering each phase. Every change of phase goes through one of these, so each sets its timer and its hold."""
+"""A waiting workload's phases. Each says who has to act next, and holds only what is needed to wait for that.
 
-import math
+Times are readings of the queue's clock, and pods are named by UID.
+"""
 
-from policy.queue.actions import MAX_BACKOFFS
-from policy.queue.state import NO_NODES, NodeBackoff, Nodes, Nomination, Phase, Preemption, QueuedPod
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-NOMINATED_SECONDS = 20
-"""Well over the scheduler's longest backoff, which is 10 s by default."""
-DELEGATED_SECONDS = 3
-"""How long the scheduler has to evict the victims that our preempt verb agreed to."""
-SCHEDULING_SECONDS = 30
-"""How long a pod that has passed filter keeps its room without being bound."""
-PREBIND_SECONDS = 600
-"""So much longer, if the scheduler may be waiting for a device to attach, a volume to be made or a gang to gather."""
-RECHECK_SECONDS = 30
-"""How long we count on an eviction that the watch has not shown."""
-FREE_NOMINATIONS = 3
-"""So many nodes outside the scheduler's sample are tried before anyone is evicted. Later ones come with pauses."""
-_VICTIMS_ROOM_RETRIES = 3
-"""The scheduler's cache can be seconds behind ours, and giving up would waste the evictions."""
-_PAUSE_PER_FAILURE = 0.5
-_MAX_PAUSE_SECONDS = 5
+from policy.planning.plan import Plan
 
 
-def unschedulable(queued: QueuedPod) -> QueuedPod:
-    """Gives up the room, and the nomination if there is one, and looks at every node afresh."""
-    return _enter(queued, Phase.UNSCHEDULABLE)._replace(changed=None, abandoned=queued.observed.nominated)
+@dataclass(slots=True)
+class Unschedulable:
+    """Nobody acts until a node changes. Then we look for room, and failing that for victims."""
 
 
-def nominated(queued: QueuedPod, node: str, found: NodeBackoff, now: float, hold: bool) -> QueuedPod:
-    """Without `hold`, the nomination only asks the scheduler whether the node passes its own filters.
+@dataclass(slots=True)
+class HoldingNodes:
+    """The workload has waited too long, so whole nodes are kept for it while their pods end by themselves."""
 
-    When victims have just gone, an attempt that began too early may yet undo the nomination, so it gets retries.
-    """
-    earlier = queued.backoffs.get(node)
-    backoff = earlier if earlier and earlier.applies_to(found.free, found.generation) else found
-    retries = _VICTIMS_ROOM_RETRIES if queued.victims_room else 1
-    nomination = Nomination(backoff, retries=retries if queued.is_preempting and node == queued.node else 0)
-    entered = _enter(queued, Phase.NOMINATED, now + NOMINATED_SECONDS, node, hold)
-    return entered._replace(nomination=nomination, abandoned="")
+    plan: Plan
+    until: float = 0
+    """When the hold moves, unless some of those pods have ended."""
+    pods_left: int | None = None
 
 
-def nomination_failed(queued: QueuedPod, strikes: int, now: float) -> QueuedPod:
-    backoffs = {node: backoff for node, backoff in queued.backoffs.items() if node != queued.node}
-    if queued.nomination and strikes:
-        backoff = queued.nomination.backoff
-        backoffs[queued.node] = backoff._replace(strikes=backoff.strikes + strikes)
-        queued = queued._replace(backoffs=dict(list(backoffs.items())[-MAX_BACKOFFS:]))
-    failures = queued.failed_nominations + bool(strikes)
-    queued = unschedulable(queued)._replace(failed_nominations=failures, abandoned=queued.node)
-    if not strikes or failures < FREE_NOMINATIONS:
-        return queued
-    pause_ends = now + min(failures * _PAUSE_PER_FAILURE, _MAX_PAUSE_SECONDS)
-    return search_again(queued._replace(explore_after=pause_ends), pause_ends)
+@dataclass(slots=True)
+class Delegated:
+    """The scheduler is about to evict the victims of one of these plans, which our preempt verb has agreed to."""
+
+    plans: Mapping[str, Plan]
+    """By node."""
+    until: float
 
 
-def evicting(queued: QueuedPod, node: str, preemption: Preemption) -> QueuedPod:
-    """It needs no timer, as it always has a next action."""
-    return _enter(queued, Phase.EVICTING, math.inf, node, hold=True)._replace(preemption=preemption, abandoned="")
+@dataclass(slots=True)
+class Evicting:
+    """The executor has the plan, or is about to get it."""
+
+    plan: Plan
+    is_under_way: bool = False
 
 
-def awaiting_victims(queued: QueuedPod, node: str, preemption: Preemption, now: float) -> QueuedPod:
-    entered = _enter(queued, Phase.AWAITING_VICTIMS, now + RECHECK_SECONDS, node, hold=True)
-    abandoned = "" if queued.abandoned == node else queued.abandoned
-    return entered._replace(preemption=preemption._replace(remaining=()), changed=None, abandoned=abandoned)
+@dataclass(slots=True)
+class AwaitingVictims:
+    """Kubelets are stopping the pods whose room the workload will get."""
+
+    plan: Plan
+    evict_at: float
+    """When we evict any victim that is still running. Until then somebody else may be doing so."""
+    until: float
+    """When the plan is judged again, although none of its nodes has changed."""
+    nominations: int = 0
+    """How many more times we write the nomination. The scheduler clears it whenever it sees no marked victim."""
+    alternatives: Mapping[str, Plan] = field(default_factory=dict)
+    """The other plans that the scheduler may turn out to have chosen."""
+    marks_victims: bool = False
+    """True for a plan that we have taken over, whose victims may not have been given the scheduler's reason yet."""
+    emptied_at: float | None = None
+    """Since when it has been waiting for devices alone, as the pods that held them have gone."""
 
 
-def delegated(queued: QueuedPod, now: float) -> QueuedPod:
-    ends = now + DELEGATED_SECONDS
-    return _enter(queued, Phase.DELEGATED, ends)._replace(preempt_after=ends, delegations=queued.delegations + 1)
+@dataclass(slots=True)
+class Nominated:
+    """The room is free, and we have pointed the scheduler at it. A gang stays in this phase until it is bound."""
+
+    plan: Plan
+    until: float
+    fallback: Plan | None = None
+    """The preemption to go back to if this room does not work out. Both are held."""
+    requeued: set[str] = field(default_factory=set)
+    """The pods that one of our writes has put back in the scheduler's queue, with the nomination on them."""
+    passed: set[str] = field(default_factory=set)
+    """The members of a gang that have passed filter."""
+    failures: Counter[str] = field(default_factory=Counter)
 
 
-def scheduling(queued: QueuedPod, now: float, may_wait: bool = False) -> QueuedPod:
-    ends = now + SCHEDULING_SECONDS + (PREBIND_SECONDS if may_wait else 0)
-    entered = _enter(queued, Phase.SCHEDULING, ends, hold=queued.holds_room)
-    return entered._replace(abandoned="", vetoed="", errors=0, delegations=0)
+@dataclass(slots=True)
+class Scheduling:
+    """A lone pod has passed filter, and the scheduler is on its way to bind."""
+
+    plan: Plan | None
+    since: float
+    until: float
+    fallback: Plan | None = None
 
 
-def attempt_failed(queued: QueuedPod, now: float) -> QueuedPod:
-    """The pod passed filter and was not bound. It keeps its room until a search has judged it afresh."""
-    if queued.fallback or not queued.holds_room:
-        return unschedulable(queued)
-    return awaiting_victims(queued, queued.node, Preemption(incidental=True), now)
+Phase = Unschedulable | HoldingNodes | Delegated | Evicting | AwaitingVictims | Nominated | Scheduling
 
 
-def done(queued: QueuedPod) -> QueuedPod:
-    return _enter(queued, Phase.DONE)._replace(abandoned="", search_at=math.inf, victims_room=None)
-
-
-def search_again(queued: QueuedPod, when: float) -> QueuedPod:
-    return queued._replace(search_at=min(when, queued.search_at))
-
-
-def with_changed(queued: QueuedPod, nodes: Nodes) -> QueuedPod:
-    if queued.changed is None or nodes == NO_NODES:
-        return queued
-    return queued._replace(changed=nodes if nodes is None or not queued.changed else queued.changed | nodes)
-
-
-def _enter(
-    queued: QueuedPod, phase: Phase, deadline: float = math.inf, node: str = "", hold: bool = False
-) -> QueuedPod:
-    return queued._replace(
-        phase=phase,
-        deadline=deadline,
-        node=node or queued.node,
-        holds_room=hold,
-        nomination=None,
-        preemption=Preemption(),
-        search=None,
-        changed=NO_NODES,
-    )
+def plans_of(phase: Phase) -> list[Plan]:
+    """Those whose room is held: the one being followed, and then the fallback."""
+    match phase:
+        case Nominated() | Scheduling():
+            return [plan for plan in (phase.plan, phase.fallback) if plan]
+        case HoldingNodes() | Evicting() | AwaitingVictims():
+            return [phase.plan]
+    return []

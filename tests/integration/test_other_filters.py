@@ -7,12 +7,13 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
+from extender.analysis.inquiry import Inquiry
 from extender.cli.snapshot import Source
-from extender.queue.pending import PendingPods
 from extender.sandbox import objects
 from extender.sandbox.client import failure, path_of, until
 from extender.verbs import configuration
 from policy.model import kinds
+from policy.planning.workload import Member
 from tests.support.cluster import NAMESPACES
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -126,9 +127,9 @@ async def test_our_filters_leave_the_nodes_that_the_scheduler_offers(own_cluster
         scheduler.kill()
         source = Source(kubeconfig=str(cluster.sandbox.kubeconfig))
         cache = (await asyncio.to_thread(source.load, kinds.OPTIONAL)).cluster
-        evaluators = PendingPods(cache).evaluators
+        inquiry = Inquiry(cache)
         for waiting in map(cache.pods.items.get, cache.unbound):
-            filters, admit = evaluators.other_filters(waiting), waiting.constraints.admit
+            filters, admit = inquiry.fit(Member(waiting)), waiting.constraints.admit
             found = {name: filters.excluded_by(n) for name, n in cache.ledger.node_infos.items() if admit(n.node)}
             seen.update(found.values())
             if {name for name, excluded in found.items() if not excluded} != offers.get(waiting.uid, set()):

@@ -173,7 +173,7 @@ async def test_a_preemptor_keeps_its_room_when_an_equal_preempts_there_during_it
     await cluster.api.patch(path_of(rival), {"spec": {"schedulingGates": None}})
     resumed.set()
     await cluster.rejected("rival", "Insufficient cpu")
-    await cluster.rejected("first", "Insufficient cpu")
+    await cluster.bound("first")
     await cluster.tried_again("rival")
     await finish(cluster, "mid")
     await cluster.fills({"n1": 8})

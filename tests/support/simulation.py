@@ -3,6 +3,7 @@
 It shows what we decide, not how Kubernetes reacts: the test plays the scheduler, one call at a time.
 """
 
+import asyncio
 import copy
 import json
 import math
@@ -10,11 +11,13 @@ from itertools import count
 from types import SimpleNamespace
 
 from extender.cache.cluster import Cluster
-from extender.controllers.pending import PendingPodController
+from extender.controllers.executor import Executor
+from extender.controllers.pending import PendingController
+from extender.controllers.reporting import Reporter
 from extender.kube.errors import ApiError
 from extender.kube.lease import Lease, LeaseFollower
 from extender.kube.readiness import Readiness
-from extender.queue.pending import PendingPods
+from extender.queue.pending import PendingWorkloads
 from extender.sandbox import objects
 from extender.sandbox.client import results
 from extender.telemetry.metrics import Metrics
@@ -23,12 +26,15 @@ from extender.verbs import preempt, wire
 from extender.verbs.bind import Binder
 from extender.verbs.context import Context, Unavailable
 from policy.config import settings
-from policy.model import claim_statuses, kinds
+from policy.model import claim_statuses, kinds, quarantines
+from policy.model.claims import PROTECTION
 from policy.model.pending import PLAN_CONDITION
 from tests.support.builders import DRIVER, allocated, cpu_device, running, with_devices
 
 STEP_SECONDS = 0.25
 SELF = "us"
+EPOCH = 1_800_000_000
+"""The wall clock when a simulation begins."""
 _CURRENT = SimpleNamespace(contact=math.inf, relisting=False, kind=kinds.POD)
 """Stands for an informer that is never behind."""
 
@@ -46,6 +52,7 @@ class Simulation:
         self.jumps = []
         """For each coming reading of the clock, the seconds by which it jumps."""
         self.events = []
+        self.grace = 3600
         self.watch_paused = False
         self._unsent = []
         self._versions = count(1)
@@ -53,7 +60,7 @@ class Simulation:
 
     def restart(self, namespaces=()):
         self.cache, self._unsent = Cluster(self.policy, namespaces), []
-        self.pending = PendingPods(self.cache, self.clock)
+        self.pending = PendingWorkloads(self.cache, self.clock, lambda: EPOCH + self.now)
         self.pending.stand_by()
         self.pending.foreign.own_schedulers.add("dra-extender")
         for raw in self.objects.values():
@@ -61,7 +68,10 @@ class Simulation:
         self.readiness = readiness = Readiness([_CURRENT], LeaseFollower("lease", SELF, self.clock))
         self.context = Context(self, self.pending, readiness, metrics := Metrics(), self, self._withhold)
         self.binder = Binder(self.context)
-        self.loop = PendingPodController(self, self.pending, readiness, self, metrics).loop()
+        self.pending.reported.add(Reporter(self.pending, self, metrics))
+        self.executor = Executor(self, self.cache, readiness, self, metrics, lambda: self.now)
+        self.controller = PendingController(self.pending, self.context.guard, self.executor)
+        self.loop = self.controller.loop()
         self.loop._retry = lambda key, error: self.errors.append(error)
         self.hand_lease_to(SELF)
 
@@ -72,7 +82,7 @@ class Simulation:
             self.pending.stand_by()
         elif not self.readiness.leading:
             self.resume_watch()
-            self.pending.resume()
+            self.context.intake.resume()
             self.readiness.caught_up = self.readiness.term
 
     def clock(self):
@@ -90,19 +100,25 @@ class Simulation:
         while True:
             for _ in range(4 if self.readiness.leading else 0):
                 await self.loop.run_round()
+                await asyncio.gather(*self.controller.evictions.values())
             if self.now >= end:
                 return
-            due = min(map(self.pending.due_at, self.cache.unbound | self.pending.queued.keys()), default=end)
+            due = min(self.pending.timers._timers.values(), default=end)
             self.now = max(self.now + STEP_SECONDS, min(due, end))
 
     def held_nodes(self, name):
-        return list(self.pending.nominated.of(name))
+        return [hold.pod_info.node for hold in self.pending.holds.of(name)][::-1]
+
+    def metric(self, name):
+        return self.context.metrics.registry.get_sample_value(f"dra_extender_{name}")
 
     # The objects. A pod's UID is its name.
 
     def put(self, *made):
         for raw in made:
             raw["metadata"] |= {"uid": raw["metadata"]["name"], "resourceVersion": str(next(self._versions))}
+            if raw["kind"] == "Pod":
+                raw["metadata"].setdefault("creationTimestamp", quarantines.timestamp(EPOCH + self.now))
             self.objects[raw["kind"], raw["metadata"]["name"]] = raw
             self._send(copy.deepcopy(raw), deleted=False)
 
@@ -198,6 +214,7 @@ class Simulation:
         if len(devices := self.free_devices(node)[:wanted]) == wanted:
             consumer = {"resource": "pods", "name": name, "uid": name}
             claim["status"] = allocated(name, *devices, node=node)["status"] | {"reservedFor": [consumer]}
+            claim["metadata"]["finalizers"] = [PROTECTION]
         self.put(claim)
         return "status" in claim
 
@@ -234,7 +251,7 @@ class Simulation:
             self.put(pod | {"status": status})
 
     def terminate(self, name):
-        self.pod(name)["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
+        self.pod(name)["metadata"].setdefault("deletionTimestamp", quarantines.timestamp(EPOCH + self.now + self.grace))
         self.put(self.pod(name))
 
     # What the code under test calls as its `Api`.

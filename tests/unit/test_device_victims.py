@@ -120,7 +120,6 @@ CASES = {
         "uncertain",
     ),
     "never-past-a-quota": ([*FULL, quota("q", {"cpu": "1"}, "default"), *wants(cpu=2)], "quota"),
-    "never-for-a-gang": ([*FULL, *wants(pod={"schedulingGroup": {"podGroupName": "g"}})], "member of a PodGroup"),
     "with-the-holder-of-a-port": (
         [*FULL, running("e1", priority=1, containers=PORT), *wants(pod={"containers": PORT})],
         ["a1", "e1"],

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from extender.cache.cluster import Cluster
-from extender.queue.pending import PendingPods
+from extender.queue.pending import PendingWorkloads
 from extender.sandbox import objects
 from policy.config.settings import parse_policy
 from policy.model import kinds
@@ -68,7 +68,7 @@ def judged(verdict):
 def test_filters_fast_verdict_equals_the_exact_one(start, changes, subjects, minor):
     """Filter is offered only nodes on which the scheduler has found free devices, so the rest are left out."""
     cluster = Cluster(parse_policy(json.dumps({"version": 1, "reserve": {"cpu": minor % 2 + 1}}).encode()), minor=minor)
-    evaluators = PendingPods(cluster, clock=lambda: 0).evaluators
+    evaluators = PendingWorkloads(cluster, clock=lambda: 0).evaluators
     for raw, present in [
         (objects.device_class(DRIVER), True),
         *((raw, True) for pair in start for raw in pair),

@@ -74,7 +74,7 @@ async def test_time_that_runs_out_at_any_moment_gives_no_room_away(sim, reading)
     assert await sim.attempt("small", "n1") == []
     sim.jumps = []
     await sim.run(3)
-    assert [hold.total for hold in sim.pending.nominated.of("high").values()] == [{"cpu": 4 * NANO}]
+    assert [hold.pod_info.total for hold in sim.pending.holds.of("high")] == [{"cpu": 4 * NANO}]
 
 
 async def test_a_hold_that_cannot_be_priced_in_time_takes_the_node_only_until_it_is(sim):

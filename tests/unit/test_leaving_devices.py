@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from extender.controllers.broken_devices import BrokenDeviceController
-from extender.controllers.evictor import Evictor
 from extender.controllers.histories import HistoryKeeper
 from extender.kube import quarantines as quarantine_objects
 from extender.kube.errors import ApiError
@@ -45,9 +44,8 @@ class Fleet(Simulation):
 
     def restart(self):
         super().restart(namespaces=["default"])
-        evictor = Evictor(self, self.cache, self, self.context.metrics)
         self.keeper = HistoryKeeper(self, self.cache, "default", self.observing, self.clock)
-        self.controller = BrokenDeviceController(evictor, self.keeper, self.pending.nominated.leaving, self.readiness)
+        self.controller = BrokenDeviceController(self.executor, self.keeper, self.pending.holds, self.readiness)
 
     def hold(self, name, node="n0", on="d0", owner="ReplicaSet", claim=None, result=None, metadata=None, **more):
         if not claim:

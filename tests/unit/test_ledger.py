@@ -8,7 +8,7 @@ import pytest
 from extender.analysis import nodes
 from extender.cache.cluster import Cluster
 from extender.cli import devices
-from extender.queue.pending import PendingPods
+from extender.queue.pending import PendingWorkloads
 from extender.sandbox import objects
 from policy.config import settings
 from policy.model import claim_statuses, kinds
@@ -103,7 +103,7 @@ def summary(pending):
 @pytest.mark.parametrize("seed", range(60))
 def test_any_order_of_events_gives_the_ledger_of_a_rebuild(seed):
     chance, current = random.Random(seed), {}
-    pending = PendingPods(Cluster(POLICIES[seed % 2]), clock=lambda: 0)
+    pending = PendingWorkloads(Cluster(POLICIES[seed % 2]), clock=lambda: 0)
     for step in range(120):
         raw = chance.choice(MAKERS)(chance)
         layout = kinds.BY_NAME[raw["kind"]]
@@ -120,7 +120,7 @@ def test_any_order_of_events_gives_the_ledger_of_a_rebuild(seed):
             rebuilt = Cluster(pending.cluster.policy)
             for (layout, key), raw in chance.sample(list(current.items()), len(current)):
                 rebuilt.stores[layout.name].put(key, layout.parse(raw))
-            assert summary(pending) == summary(PendingPods(rebuilt, clock=lambda: 0)), step
+            assert summary(pending) == summary(PendingWorkloads(rebuilt, clock=lambda: 0)), step
 
     for layout, key in chance.sample(list(current), len(current)):
         pending.cluster.stores[layout.name].drop(key)

@@ -161,15 +161,6 @@ def member(name, cpu, group, **more):
     return running(name, cpu, schedulingGroup={"podGroupName": group}, **more)
 
 
-def test_no_part_of_a_gang_is_evicted_where_whole_pods_would_do(offline):
-    nodes = [objects.node("n1", 4), objects.node("n2", 4)]
-    pods = [member("a", 4, "crew", priority=1), member("b", 2, "crew", node="n2", priority=1)]
-    pods += [running("single", 2, "n2", priority=5), objects.pod("subject", 2, priority=9)]
-    report = offline.json("explain", "subject", objects=[*nodes, *pods])
-    assert [node["preemption"]["victims"] for node in report["nodes"]] == [["default/a"], ["default/single"]]
-    assert report["preemptionNode"] == "n2"
-
-
 @pytest.mark.parametrize(("cpus", "reason"), [(0, None), (2, "SharedClaim")])
 def test_members_share_their_groups_claim_unless_it_maps_to_node_resources(offline, cpus, reason):
     claim = allocated("c", "d0")

@@ -41,8 +41,8 @@ NEW_REVISION = apart(matchLabelKeys=["revision"]) | {"labels": WEB | {"revision"
         ([], apart(namespaceSelector={"matchLabels": {"a": "b"}}), [None] * 3, 12, 1),
         ([running("r", node="n0", labels=WEB)], spread(), ["PodTopologySpread", None, None], 10, 0),
         ([running("r", node="n2", **PORT)], PORT, [None, None, "NodePorts"], 2, 0),
-        (STORAGE, VOLUMES, [None, *["VolumeBinding"] * 2], 4, 1),
-        ([], VOLUMES, [None] * 3, 12, 2),
+        (STORAGE, VOLUMES, [None, *["VolumeBinding"] * 2], 4, 0),
+        ([], VOLUMES, [None] * 3, 12, 1),
     ],
     ids=["none", "own", "others", "label-keys", "unseen-namespaces", "spread", "port", "volume", "unseen-volume"],
 )

@@ -1,7 +1,7 @@
 import pytest
 
 from extender.cli.snapshot import Source
-from extender.queue.pending import PendingPods
+from extender.queue.pending import PendingWorkloads
 from extender.sandbox import objects
 from policy.placement import scoring
 from tests.support.builders import DRIVER, allocated, cpu_device, running, subject_claiming, with_devices
@@ -32,7 +32,7 @@ def test_requests_and_claims_count_alike_the_incoming_pods_included(offline, set
     policy = offline.write({"version": 1, "scoring": settings}, "policy")
     cluster = Source([offline.write(CLUSTER)], policy_file=policy).load().cluster
     evaluators, pod, node_infos = (
-        PendingPods(cluster).evaluators,
+        PendingWorkloads(cluster).evaluators,
         cluster.pods.items["default/subject"],
         list(cluster.ledger.node_infos.values()),
     )

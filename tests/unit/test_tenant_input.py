@@ -168,5 +168,5 @@ def test_json_and_events_hold_no_invisible_character(offline):
     result = offline.run("devices", "-o", "json", objects=with_devices(cpu_device("d0", 1, {"model": f"é{HOSTILE}"})))
     assert (result.stdout.replace("\n", "").isprintable(), "é" in result.stdout) == (True, True)
     assert json.loads(result.stdout)["devices"][0]["model"] == f"é{HOSTILE}"
-    _, event = events.build({"namespace": "n", "name": "p"}, "Reason", HOSTILE, warning=True)
+    _, event = events.build({"namespace": "n", "name": "p", "uid": "u"}, "Reason", HOSTILE, warning=True)
     assert event["message"] == r"a\x1b[2J\x7f\x9b\u202eb\u2066\u200b\n"

@@ -106,17 +106,16 @@ async def test_nobody_else_is_evicted_by_the_scheduler_or_after_a_restart(sim):
     assert (sim.terminating(), sim.held_nodes("high")) == (["low"], ["n1"])
 
 
-async def test_an_old_offer_is_confirmed_before_anyone_is_evicted(sim):
+@pytest.mark.parametrize(("cordoned", "victim"), [(False, "low"), (True, "mid")])
+async def test_an_old_offer_counts_only_where_the_schedulers_filters_would_still_pass(sim, cordoned, victim):
     guard = budget("b", {})
     sim.put(guard | {"status": {"disruptionsAllowed": 0}})
     await rejected(sim, "high", priority=9)
     await sim.run(60)
+    sim.put(sim.objects["Node", "n1"] | {"spec": {"unschedulable": cordoned}})
     sim.put(guard | {"status": {"disruptionsAllowed": 1}})
     await sim.run(1)
-    assert (sim.terminating(), sim.nominated("high"), sim.held_nodes("high")) == ([], "n1", [])
-    await sim.attempt("high", "n1", "n2")
-    await sim.run(1)
-    assert sim.terminating() == ["low"]
+    assert sim.terminating() == [victim]
 
 
 async def test_we_evict_nobody_while_the_scheduler_acts_on_our_answer(sim):
@@ -182,6 +181,7 @@ async def test_the_scheduler_evicts_nobody_if_we_know_a_lesser_victim_or_a_free_
     await sim.run(1)
     assert sim.terminating() == ["low"]
 
+    sim.delete("high")
     sim.add_node("free")
     sim.add_pending("second", 4, 9)
     await sim.attempt("second", *SAMPLE)
@@ -190,12 +190,26 @@ async def test_the_scheduler_evicts_nobody_if_we_know_a_lesser_victim_or_a_free_
     assert sim.nominated("second") == "free"
 
 
-async def test_a_higher_priority_takes_the_room_and_the_other_preempts_anew(sim):
-    await rejected(sim, "high", priority=5)
+@pytest.mark.parametrize(("held_for", "higher_gets", "high_gets"), [(5, "n2", ["n1"]), (2, "n1", [])])
+async def test_room_that_is_held_is_the_last_choice_but_never_at_the_cost_of_the_holders_betters(
+    sim, held_for, higher_gets, high_gets
+):
+    await rejected(sim, "high", priority=held_for)
     await rejected(sim, "higher", priority=9)
     await sim.attempt("high", "n1", "n2")
     await sim.run(1)
-    assert (sim.held_nodes("higher"), sim.held_nodes("high"), sim.terminating()) == (["n1"], ["n2"], ["low", "mid"])
+    assert (sim.held_nodes("higher"), sim.held_nodes("high")) == ([higher_gets], high_gets)
+    assert (len(sim.terminating()), sim.metric("wasted_evictions_total")) == (1 + len(high_gets), 1 - len(high_gets))
+
+
+async def test_a_small_pod_of_a_higher_priority_keeps_off_freed_room_while_another_node_has_some(sim):
+    sim.add_node("n3")
+    sim.add_running("top", "n3", 3, 9)
+    await rejected(sim, "large", priority=5, nodes=["n1", "n2", "n3"])
+    sim.delete("low")
+    await sim.run()
+    sim.add_pending("small", 1, 9)
+    assert await sim.attempt("small", "n1", "n2", "n3") == ["n3"]
 
 
 async def test_scores_stay_in_range_when_a_pod_lands_between_filter_and_prioritize():
@@ -235,7 +249,8 @@ async def test_a_preemptor_keeps_its_room_when_an_equal_preempts_on_the_same_nod
         assert "b" not in sim.terminating()
         sim.terminate("b")
     for _ in range(3):
-        assert [await sim.attempt(name, "n1") for name in ("first", "second", "rival")] == [[], [], []]
+        passed = [await sim.attempt(name, "n1") for name in ("first", "second", "rival")]
+        assert passed == [[] if first_has == "victims" else ["n1"], [], []]
         assert [sim.held_nodes(name) for name in ("first", "second", "rival")] == [["n1"], ["n1"], []]
         await sim.run(15)
 
@@ -247,7 +262,7 @@ async def test_a_preemptor_keeps_its_room_when_an_equal_preempts_on_the_same_nod
 
 async def test_a_pod_that_takes_over_anothers_victims_says_so_by_a_nomination(sim):
     await rejected(sim, "high", priority=5)
-    await rejected(sim, "higher", priority=9)
+    await rejected(sim, "higher", priority=9, nodes=["n1"])
     assert (sim.nominated("higher"), sim.nominated("high")) == ("n1", "n2")
     sim.restart()
     assert (sim.held_nodes("higher"), sim.held_nodes("high")) == (["n1"], ["n2"])

@@ -130,9 +130,11 @@ def check_always(play):
     for node in NODES:
         assert sim.used(node) <= CPUS, f"{node} is overcommitted"
     for pod in WAITING:
-        assert not sim.held_nodes(pod) or sim.pending.due_at(pod) < math.inf, f"{pod} holds room with no timer"
-        for hold in sim.pending.nominated.of(pod).values() if play.is_waiting(pod) else ():
-            assert hold.total.get("cpu", 0) >= sim.cost(pod) * NANO, f"the hold of {pod} does not cover its cost"
+        assert not sim.held_nodes(pod) or sim.pending.timers.due_at(pod) < math.inf, f"{pod} holds room with no timer"
+        for hold in sim.pending.holds.of(pod) if play.is_waiting(pod) else ():
+            assert hold.whole_node or hold.pod_info.total.get("cpu", 0) >= sim.cost(pod) * NANO, (
+                f"the hold of {pod} does not cover its cost"
+            )
 
 
 async def check(steps):

@@ -1,0 +1,1 @@
+"""Workloads, victims and plans: the one solver, and its uses."""
