@@ -186,8 +186,9 @@ class _Served:
         return self.latest.path(kind) if self.has_vpa or kind is not VPA else None
 
     async def ask(self) -> None:
-        listed = fields.sections(await self.api.find(f"/apis/{VPA.group}/{VPA.version}") or {}, "resources")
-        self.has_vpa = any(resource.get("name") == VPA.plural for resource in listed)
+        groups = {group.get("name") for group in fields.sections(await self.api.get("/apis"), "groups")}
+        found = await self.api.find(f"/apis/{VPA.group}/{VPA.version}") if VPA.group in groups else None
+        self.has_vpa = any(resource.get("name") == VPA.plural for resource in fields.sections(found or {}, "resources"))
 
     async def follow(self) -> None:
         while True:

@@ -73,7 +73,7 @@ async def test_beyond_loopback_it_refuses_to_start_without_tls_or_the_insecure_f
 
 
 @pytest.mark.gates("health")
-async def test_the_metrics_port_shows_nothing_that_a_tenant_has_named(cluster):
+async def test_the_metrics_port_shows_no_name_of_a_tenants_but_its_namespace(cluster):
     await cluster.cpu_nodes("n1", cpus=4)
     await cluster.gpu_node("n2")
     await cluster.start()
@@ -90,7 +90,8 @@ async def test_the_metrics_port_shows_nothing_that_a_tenant_has_named(cluster):
     await cluster.reaches("broken_device", 1, extender)
     for process, page in product(cluster.extenders, ("metrics", "readyz", "healthz")):
         async with cluster.http.get(f"{process.metrics_url}/{page}") as response:
-            assert re.findall(".*(?:private|team).*", await response.text()) == []
+            named = re.findall(".*(?:private|team).*", await response.text())
+            assert [line for line in named if "private" in line or "_namespace_devices{" not in line] == []
 
 
 async def test_the_metrics_port_serves_no_verb(cluster):

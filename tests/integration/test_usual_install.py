@@ -5,13 +5,14 @@ from itertools import count
 
 import pytest
 
+from extender.kube.api import STRATEGIC
 from extender.sandbox import objects
-from extender.sandbox.client import results, until
+from extender.sandbox.client import path_of, results, until
 from policy.model import kinds
 from policy.model.pod_resources import MARK
 from tests.integration.test_failover import start_replica
 from tests.support import forking
-from tests.support.cluster import CPU, LABEL
+from tests.support.cluster import CPU, GPU, LABEL
 from tests.support.proxy import status
 from tests.support.sandbox import HOME, READY_LEASE, STOCK
 
@@ -46,6 +47,22 @@ async def test_an_urgent_pod_evicts_what_it_needs_of_a_deployment_and_no_more(cl
         await cluster.place("urgent", priorityClassName="high", scheduler=STOCK, **wanted)
         await cluster.fills({"n1": 4, "n2": 4, "n3": 4})
     assert (len(ended), await cluster.terminating(), len(await cluster.waiting())) == (4, [], 4)
+
+
+async def test_a_held_gpu_that_is_quarantined_does_not_go_to_a_waiting_pod_that_named_no_scheduler(cluster):
+    await cluster.gpu_node("n1", objects.device("gpu-0"))
+    await cluster.start_usual()
+    holder = await cluster.place("holder", templates=["gpu"], scheduler=STOCK)
+    waiting = await cluster.add("waiting", templates=["gpu"], scheduler=STOCK)
+    await cluster.rejected("waiting", "cannot allocate all claims")
+    assert (await cluster.cli("quarantine", f"{GPU}/n1/gpu-0", "--reason=XID 79", "--fault"))[0] == 0
+    await cluster.reaches("quarantines", 1, cluster.extender)
+    erased = {"status": {"conditions": [{"type": "PodScheduled", "message": "erased"}]}}
+    await cluster.api.patch(path_of(waiting, subresource="status"), erased, STRATEGIC)
+    await cluster.remove(holder)
+    await cluster.rejected("waiting", "")
+    await cluster.cli("release", f"{GPU}/n1/gpu-0")
+    assert (await cluster.bound("waiting"))["spec"]["schedulerName"] == HOME
 
 
 async def test_with_only_claims_routed_a_pod_that_keeps_losing_its_room_stops_and_says_why(cluster):
