@@ -374,6 +374,7 @@ spec:
             - serve
             - --policy=/etc/dra-extender/policy.yaml
             - --scheduler-name=dra-extender
+            - --scheduler-timeout=60  # Its httpTimeout.
             - --follow-lease=dra-extender/dra-extender
             - --ready-lease=dra-extender/dra-extender-ready
             - --log-level=info

@@ -9,8 +9,7 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 
 from extender.cache import selector_worker
-from extender.pacing import Pacer
-from extender.queue.evaluators import Deadline
+from extender.pacing import Deadline, Pacer
 from extender.webhook.cache import AdmissionCache
 from policy.admission import unlisted
 from policy.admission.candidates import Candidates, Survey

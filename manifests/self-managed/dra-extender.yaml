@@ -28,6 +28,7 @@ spec:
         - --namespace=dra-extender
         - --follow-lease=kube-system/kube-scheduler
         - --scheduler-name=default-scheduler
+        - --scheduler-timeout=60  # The httpTimeout in scheduler.yaml.
       ports:
         - {name: metrics, containerPort: 8889}
       livenessProbe:

@@ -63,6 +63,17 @@ def test_the_shipped_scheduler_configurations_are_what_the_command_prints():
     assert yaml.safe_load((SELF_MANAGED / "scheduler.yaml").read_text()) == default
 
 
+def test_the_extender_is_told_its_schedulers_name_and_timeout():
+    rendered = chart.render("schedulerName=ours")
+    (static_pod,) = chart.load((SELF_MANAGED / "dra-extender.yaml").read_text())
+    for config, extender in (
+        (scheduler_config(rendered), container(rendered, "extender")),
+        (yaml.safe_load((SELF_MANAGED / "scheduler.yaml").read_text()), static_pod["spec"]["containers"][0]),
+    ):
+        name, timeout = config["profiles"][0]["schedulerName"], config["extenders"][0]["httpTimeout"].removesuffix("s")
+        assert {f"--scheduler-name={name}", f"--scheduler-timeout={timeout}"} <= set(extender["args"])
+
+
 def test_the_scheduler_image_follows_a_managed_clusters_version():
     image = container(chart.render(version="v1.36.2-gke.1200"), "kube-scheduler")["image"]
     assert image.endswith("/kube-scheduler:v1.36.2")

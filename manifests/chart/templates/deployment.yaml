@@ -63,6 +63,7 @@ spec:
             - serve
             - --policy=/etc/dra-extender/policy.yaml
             - --scheduler-name={{ $.Values.schedulerName }}
+            - --scheduler-timeout=60  # Its httpTimeout.
             - --follow-lease={{ $.Release.Namespace }}/dra-extender
             - --ready-lease={{ $.Release.Namespace }}/dra-extender-ready
             - --log-level={{ .logLevel }}
