@@ -107,6 +107,11 @@ class Packer:
             points[index] = score
         return points
 
+    def ranks(self, node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict]) -> list[int]:
+        """For nodes that all fit. Lower is better."""
+        tables = self._tables(self._needs(dict.fromkeys(verdicts)))
+        return [tables[verdict][node] for node, verdict in zip(self._read_all(node_infos), verdicts, strict=True)]
+
     def forget(self, uid: str) -> None:
         """The pod is in flight no more: the ledger shows it, or its attempt has failed."""
         sent = self._sent.pop(uid, None)

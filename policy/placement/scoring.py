@@ -27,10 +27,36 @@ def scores(
     return packer.scores(node_infos, verdicts, usual, scheduled) if packer else usual(node_infos, verdicts)
 
 
+def ranks(
+    node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring, packer: Packer | None
+) -> list[int]:
+    """For a plan, the order of nodes that all fit: lower is better.
+
+    Scores single out the best node. These tell all nodes apart, and those of separate calls can be compared.
+    """
+    points = _points(node_infos, verdicts, scoring, set(verdicts))
+    usual = [-score - 2 * verdict.cost.healthy for score, verdict in zip(points, verdicts, strict=True)]
+    if not packer:
+        return usual
+    return [rank * 2 * TOP_SCORE + own for rank, own in zip(packer.ranks(node_infos, verdicts), usual, strict=True)]
+
+
 def _by_room(node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring) -> list[int]:
     """Where only some nodes offer Healthy devices, those gain a point and the others lose one."""
-    base, sign = (TOP_SCORE + _ROUNDING, -1.0) if scoring.most_allocated else (_ROUNDING, 1.0)
     distinct = set(verdicts)
+    points = _points(node_infos, verdicts, scoring, distinct)
+    if len({verdict.cost.healthy for verdict in distinct if not verdict.reason}) < 2:
+        return points
+    return [
+        min(score + 1, TOP_SCORE) if verdict.cost.healthy and not verdict.reason else max(score - 1, 0)
+        for score, verdict in zip(points, verdicts, strict=True)
+    ]
+
+
+def _points(
+    node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring, distinct: set[Verdict]
+) -> list[int]:
+    base, sign = (TOP_SCORE + _ROUNDING, -1.0) if scoring.most_allocated else (_ROUNDING, 1.0)
     if len(distinct) == 1 and not verdicts[0].reason:  # The usual case, and every pod pays for this loop on every node.
         cost = verdicts[0].cost
         start = {scale: base - sign * _points_taken(cost, scale) for scale in set(map(_SCALE, node_infos))}
@@ -41,13 +67,8 @@ def _by_room(node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scorin
             for node_info, v in zip(node_infos, verdicts, strict=True)
         ]
     if not _RANGE.issuperset(points):  # A pod has landed since the verdicts were made.
-        points = [min(max(score, 0), TOP_SCORE) for score in points]
-    if len({verdict.cost.healthy for verdict in distinct if not verdict.reason}) < 2:
-        return points
-    return [
-        min(score + 1, TOP_SCORE) if verdict.cost.healthy and not verdict.reason else max(score - 1, 0)
-        for score, verdict in zip(points, verdicts, strict=True)
-    ]
+        return [min(max(score, 0), TOP_SCORE) for score in points]
+    return points
 
 
 def _points_taken(cost: PodCost, scale: Scale) -> float:

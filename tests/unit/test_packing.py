@@ -80,8 +80,8 @@ class Scheduler:
     def planned(self, *args, **more):
         """The node that a plan would choose. Unlike the verb, that leaves what is kept of each node as it was."""
         node_infos, verdicts = self.offer(*args, **more)
-        points = scoring.scores(node_infos, verdicts, self.cluster.policy.scoring, self.cluster.packing.packer())
-        return node_infos[points.index(10)].node.name
+        ranks = scoring.ranks(node_infos, verdicts, self.cluster.policy.scoring, self.cluster.packing.packer())
+        return node_infos[ranks.index(min(ranks))].node.name
 
     def place(self, *args, on=None, **more):
         scores = self.scores(*args, **more)
@@ -265,8 +265,8 @@ def test_a_copy_of_a_node_is_scored_as_it_would_be_and_leaves_the_real_one_alone
     (a, b), verdicts = scheduler.offer()
     emptied = replace(a, node_devices=a.node_devices._replace(released={("default", "a")}), generation=generation)
     rank = scheduler.cluster.policy.scoring, scheduler.cluster.packing.packer()
-    assert scoring.scores([emptied, b], verdicts, *rank) == [0, 10]
-    assert scoring.scores([a, b], verdicts, *rank) == [10, 0]
+    assert scoring.ranks([emptied], verdicts[:1], *rank) > scoring.ranks([b], verdicts[1:], *rank)
+    assert scoring.ranks([a], verdicts[:1], *rank) < scoring.ranks([b], verdicts[1:], *rank)
 
 
 class TestPodsInFlight:
