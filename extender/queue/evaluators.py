@@ -7,7 +7,7 @@ from cachetools import LRUCache
 
 from extender.cache import selector_worker
 from extender.cache.cluster import Cluster
-from extender.pacing import Deadline as Deadline
+from extender.pacing import Deadline
 from extender.queue.refusals import Refusals
 from policy.accounting import footprint
 from policy.devices.pools import Expired

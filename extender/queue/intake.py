@@ -71,6 +71,8 @@ class Intake:
         pending.standing_by, lowest = False, min(cluster.ledger.priorities, default=math.inf)
         for pod in map(cluster.pods.items.__getitem__, list(cluster.unbound)):
             with faults.logged("could not take over a waiting pod", pod=str(pod)):
+                if pod.pending and pod.pending.plan:
+                    pending.foreign.own_schedulers.add(pod.attributes.scheduler)
                 if _was_ours(pod, pending.foreign.is_own(pod), lowest):
                     self._enlist(pod, at_once=True)
         for gang in cluster.gangs:

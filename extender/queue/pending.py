@@ -135,6 +135,8 @@ class PendingWorkloads:
         if phase and phase is not queued.phase:
             log.debug("phase changed", workload=str(key), phase=type(queued.phase).__name__)
             self.phase_left(key, phase)
+            if queued.is_gang:  # Its next turn finds the writes that are due.
+                self.timers.add(key)
         now = self.clock()
         has_writes = not queued.is_gang and writes.due(queued)
         self.timers.set_timer(key, max(now, queued.paused_until) if has_writes else queued.due_at(now))

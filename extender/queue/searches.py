@@ -46,10 +46,9 @@ class Searches:
 
     async def search(self, key: Hashable, queued: QueuedWorkload) -> bool:
         """False if a search has run and found nothing."""
-        if not queued.wants_search:
-            return True
-        if queued.is_gang and queued.changed is not None and self._clock() < self._gangs_rest_until:
-            queued.paused_until = self._gangs_rest_until
+        if queued.is_gang and queued.changed:
+            queued.search_after = max(queued.search_after, self._gangs_rest_until)
+        if not queued.wants_search or self._clock() < queued.search_after:
             return True
         changed, queued.changed, phase, began = queued.changed, NO_NODES, queued.phase, self._clock()
         if not isinstance(workload := self._pending.workload(key), Workload):

@@ -243,8 +243,9 @@ class _NodeQueue:
     def may_have_cheaper(self, candidate: Candidate, cost: PreemptionCost) -> bool:
         """Given what a popped node has turned out to cost. If the answer is yes, the node goes back in the queue."""
         rival = self._unseen[0] if self._is_unseen_next() else self._seen[0] if self._seen else None
-        if cheaper := cost > candidate.cost and rival is not None and rival.cost < cost:
-            self.push(candidate._replace(cost=cost))
+        known = candidate._replace(cost=cost)
+        if cheaper := cost > candidate.cost and rival is not None and rival < known:
+            self.push(known)
         return cheaper
 
     def _is_unseen_next(self) -> bool:

@@ -73,6 +73,8 @@ class Nominated:
     """The pods that one of our writes has put back in the scheduler's queue, with the nomination on them."""
     passed: set[str] = field(default_factory=set)
     """The members of a gang that have passed filter."""
+    tried: set[str] = field(default_factory=set)
+    """The pods that the scheduler has tried in vain."""
     failures: Counter[str] = field(default_factory=Counter)
 
 

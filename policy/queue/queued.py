@@ -63,8 +63,10 @@ class QueuedWorkload:
     """The nodes that have changed since its plan was last judged."""
     search_at: float = math.inf
     """When to look at every node, even if none has changed."""
+    search_after: float = -math.inf
     evict_after: float = -math.inf
     paused_until: float = -math.inf
+    """Until then it gets no turn at all, after a call that failed."""
     is_postponed: bool = False
     """True if its last search left a node that had just changed to the workloads ahead of it. The next will not."""
     declared: Hashable = None
@@ -113,7 +115,7 @@ class QueuedWorkload:
 
     def due_at(self, now: float) -> float:
         """When it next needs a turn, writes apart, if nothing happens. Infinite for a workload at rest."""
-        work = now if self.wants_search or self.wants_review else math.inf
+        work = now if self.wants_review else max(now, self.search_after) if self.wants_search else math.inf
         if isinstance(self.phase, Evicting):
             return max(now, self.paused_until) if not self.phase.is_under_way else math.inf
         return max(
@@ -142,6 +144,10 @@ class QueuedWorkload:
         if self.plan and (own := self.plan.nodes.intersection(nodes)):
             self.unreviewed = union(self.unreviewed, frozenset(own))
         if self.is_gang:  # A PodGroup's members are also offered nodes in trials that mean nothing.
+            if isinstance(phase, Nominated) and nominated:
+                phase.tried.add(uid)
+            elif self.setbacks.was_ignored:  # The scheduler is back.
+                self.setbacks.was_ignored, self.search_after = False, now
             return
         if isinstance(phase, Scheduling):
             self._attempt_failed(now)
@@ -279,9 +285,10 @@ class QueuedWorkload:
 
     def gang_failed(self, now: float) -> None:
         """Its members did not all reach bind. It holds nothing, and is planned again after a pause."""
-        self.setbacks.failed_nominations += 1
+        self.setbacks.failed_starts += 1
+        self.setbacks.was_ignored = isinstance(phase := self.phase, Nominated) and not (phase.tried or phase.passed)
         self.give_up(now)
-        self.paused_until = now + backoff.seconds(self.setbacks.failed_nominations, 2, 300)
+        self.search_after = now + backoff.seconds(self.setbacks.failed_starts, 2, 300)
 
     def give_up(self, now: float) -> None:
         """Lets the plan's room go, and returns to the fallback if there is one."""
@@ -336,6 +343,7 @@ class QueuedWorkload:
         phase.requeued.discard(uid)
         phase.passed.discard(uid)
         phase.failures[uid] += 1
+        phase.tried.add(uid)
         is_partly_bound = self._is_partly_bound()
         if is_partly_bound or ((self.is_gang or phase.plan.victims) and phase.failures[uid] <= _RETRIES):
             phase.until = now + NOMINATED_SECONDS
@@ -350,6 +358,7 @@ class QueuedWorkload:
         if phase.requeued and not self.is_gang:
             self.feasible = FeasibleNodes(complete=True)
         late = [p for p in phase.plan.placements if p.uid in phase.requeued and p.uid not in phase.passed]
+        late = [placement for placement in late if placement.uid in phase.tried or not self.is_gang]
         self._refused(phase, late, 1, now, timed_out=True)
 
     def _refused(

@@ -34,6 +34,10 @@ class Setbacks:
     failed_nominations: int = 0
     explore_after: float = -math.inf
     """Until then we try only the nodes that the scheduler has offered, as nominations to others keep failing."""
+    failed_starts: int = 0
+    """How many times a gang's members have been nominated, and have not all reached bind."""
+    was_ignored: bool = False
+    """True if the scheduler tried none of them the last time, as when it is down."""
     losses: int = 0
     """How many times the workload has had victims evicted and then not got their room."""
     no_victims_until: float = -math.inf

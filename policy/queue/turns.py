@@ -160,7 +160,8 @@ class Turn:
 
     def _limits(self) -> Limits:
         queued, setbacks, feasible = self.queued, self.queued.setbacks, self.queued.feasible
-        only_offered = self.now < setbacks.explore_after or (feasible.complete and not queued.looks_everywhere)
+        is_paused = self.now < setbacks.explore_after and not queued.is_gang
+        only_offered = is_paused or (feasible.complete and not queued.looks_everywhere)
 
         def may_use(node_info: NodeInfo) -> bool:
             return not setbacks.bars(node_info) and (node_info.node.name in feasible.nodes or not only_offered)

@@ -110,6 +110,8 @@ class ClusterClient(Client):
                                 stops[uid] = time.monotonic() + next(grace)
                             if stops[uid] <= time.monotonic():
                                 ended.append(pod)
+                                if pod["metadata"].get("finalizers"):  # A Job lets its pod go once that has failed.
+                                    await self.set_status(pod, {"phase": "Failed"})
                                 await self.delete(pod)
                         elif pod["spec"].get("nodeName") and pod["status"]["phase"] == "Pending":
                             await self.run(pod)

@@ -137,12 +137,13 @@ class Simulation:
         self.put(allocated(name, *self.free_devices(node, 64)[:cpus], node=node, driver=DRIVER))
         self.put(running(name, node=node, claims=[name], priority=priority, **more))
 
-    def add_pending(self, name, cpus, priority=0, claimed=0, selectors=(), **more):
+    def add_pending(self, name, cpus, priority=0, claimed=0, selectors=(), metadata=None, **more):
         """It requests `cpus` CPUs, and claims `claimed` more."""
         if claimed:
             self.put(objects.claim(name, objects.request(DRIVER, claimed, selectors=objects.selectors(*selectors))))
             more["claims"] = [name]
-        self.put(objects.pod(name, cpus, priority=priority, **more) | {"status": {"conditions": []}})
+        pod = objects.pod(name, cpus, priority=priority, **more)
+        self.put(pod | {"metadata": pod["metadata"] | (metadata or {}), "status": {"conditions": []}})
 
     def free_devices(self, node, listed=None):
         claims = [raw for (kind, _), raw in self.objects.items() if kind == "ResourceClaim"]
