@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from extender.cache.ledger import Ledger
 from extender.cache.store import Store
@@ -11,7 +12,7 @@ from policy.model.claims import Claim, ClaimKey
 from policy.model.pods import EXTENDED, Pod
 from policy.placement import scoring
 from policy.placement.node_info import NodeInfo
-from policy.placement.packing import WINDOW, Packer, Scheduled
+from policy.placement.packing import WINDOW, Packer
 from policy.placement.verdict import Verdict
 
 IN_FLIGHT_SECONDS = 60
@@ -49,15 +50,15 @@ class Packing:
 
     def prioritize(self, pod: Pod, node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict]) -> list[int]:
         """The scores by which the scheduler will place this pod."""
+        usual = partial(scoring.scores, scoring=self._policy().scoring)
         if not (packer := self.packer()):
-            return scoring.scores(node_infos, verdicts, self._policy().scoring)
+            return usual(node_infos, verdicts)
         now = self.clock()
         self._scored_at.pop(pod.uid, None)
         self._scored_at[pod.uid] = now
         while len(self._scored_at) > MAX_IN_FLIGHT or now - next(iter(self._scored_at.values())) > IN_FLIGHT_SECONDS:
             self._forget(next(iter(self._scored_at)))
-        scheduled = Scheduled(pod, self._selectors(pod))
-        return scoring.scores(node_infos, verdicts, self._policy().scoring, packer, scheduled)
+        return packer.scores(pod, self._selectors(pod), node_infos, verdicts, usual)
 
     def _learn(self, packer: Packer, uids: Iterable[str]) -> None:
         pod_infos, node_infos, learned = self._ledger.pod_infos, self._ledger.node_infos, 0

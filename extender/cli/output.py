@@ -64,7 +64,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     cells = [[list(map(printable, [cell] if isinstance(cell, str) else cell)) for cell in row] for row in rows]
     if column := _option(SORT_BY):
         index = _column(headers, column.removeprefix("-"))
-        cells.sort(key=lambda row: _sort_key(" ".join(row[index])), reverse=column.startswith("-"))
+        key = _age if headers[index] == "AGE" else _sort_key
+        cells.sort(key=lambda row: key(" ".join(row[index])), reverse=column.startswith("-"))
     if not sys.stdout.isatty():
         cells = [[["; ".join(cell)] for cell in row] for row in cells]
     lines = [] if _option(NO_HEADERS) else [list(map(printable, headers))]
@@ -97,6 +98,11 @@ def _column(headers: Sequence[str], wanted: str) -> int:
     if wanted.lower() not in names:
         raise Failure(f"--sort-by: there is no column {wanted}, only {', '.join(filter(None, names))}")
     return names.index(wanted.lower())
+
+
+def _age(cell: str) -> tuple[int, int, str]:
+    """Here 5m is five minutes."""
+    return 0, int(cell[:-1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[cell[-1]] if cell else 0, ""
 
 
 def _sort_key(cell: str) -> tuple[int, int, str]:

@@ -61,7 +61,7 @@ class Evaluators:
     def planner(self, expired: Expired = never) -> Planner:
         cluster = self.cluster
         return Planner(
-            cluster.state, self._holds, cluster.policy, self._evaluator, self._score, self.wall_clock(), expired
+            cluster.state, self._holds, cluster.policy, self._evaluator, self._ranks, self.wall_clock(), expired
         )
 
     def claims_of(self, pod: Pod) -> list[Claim]:
@@ -151,5 +151,5 @@ class Evaluators:
                 self._forecast_caches[key] = forecasts
         return forecasts
 
-    def _score(self, node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict]) -> list[int]:
-        return scoring.scores(node_infos, verdicts, self.cluster.policy.scoring, self.cluster.packing.packer())
+    def _ranks(self, node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict]) -> list[int]:
+        return scoring.ranks(node_infos, verdicts, self.cluster.policy.scoring, self.cluster.packing.packer())

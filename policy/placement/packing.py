@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from itertools import chain
-from typing import NamedTuple
 
 from policy.model.caches import BoundedDict
 from policy.model.claims import DeviceResult
@@ -28,14 +27,6 @@ _WITHOUT_DEVICES = [7 + 3 * score // TOP_SCORE for score in range(TOP_SCORE + 1)
 _REFUSED, _AVOIDED, _LOST, _FREE, _NOT_HEALTHY = 2**61, 2**60, 2**24, 2, 1
 _LOSS_STEPS = 1000
 """Losses that differ by less than a thousandth of a card are ties."""
-
-
-class Scheduled(NamedTuple):
-    """The pod that the scheduler is about to place by these scores."""
-
-    pod: Pod
-    selectors: int
-    """As in a `PodKind`."""
 
 
 class Packer:
@@ -65,32 +56,31 @@ class Packer:
 
     def scores(
         self,
+        pod: Pod,
+        selectors: int,
         node_infos: Sequence[NodeInfo],
         verdicts: Sequence[Verdict],
         usual: Callable[[Sequence[NodeInfo], Sequence[Verdict]], list[int]],
-        scheduled: Scheduled | None,
     ) -> list[int]:
-        """From 0 to 10. Of a `scheduled` pod we mind the wishes, and count it where it scores best until `forget`.
+        """From 0 to 10. The pod then counts where it scores best, until `forget`. `selectors` is as in a `PodKind`.
 
         The best node gets all the points and the rest none: any less loses to the scheduler's spreading. A pod that
         takes no packed device may have many best nodes, and the `usual` scores then rank those.
         """
-        pod, selectors = scheduled or (None, 0)
-        if pod:
-            self.forget(pod.uid)
+        self.forget(pod.uid)
         distinct = dict.fromkeys(verdicts)
         if not (needs := self._needs(distinct)):
             return [0] * len(verdicts)
         takes_devices = any(need.devices for need in needs.values())
         nodes = self._read_all(node_infos)
-        if pod and takes_devices:
+        if takes_devices:
             self._learn_models(selectors, {hardware.model for node in set(nodes) for hardware, _ in node.cards})
         tables = self._tables(needs)
         if len(distinct) == 1:  # The usual case, and every pod pays for this loop on every node.
             ranks = list(map(tables[verdicts[0]].__getitem__, nodes))
         else:
             ranks = [_REFUSED if v.reason else tables[v][node] for node, v in zip(nodes, verdicts, strict=True)]
-        best = _best(ranks, self._groups(pod, node_infos, verdicts, needs, takes_devices) if pod else None)
+        best = _best(ranks, self._groups(pod, node_infos, verdicts, needs, takes_devices))
         if takes_devices:
             chosen = [min([(node_infos[index].node.name, index) for index in tied])[1] for tied in best]
             earned = [TOP_SCORE] * len(chosen)
@@ -99,7 +89,7 @@ class Packer:
         else:
             by_room = usual([node_infos[index] for index in chosen], [verdicts[index] for index in chosen])
             earned = list(map(_WITHOUT_DEVICES.__getitem__, by_room))
-        if pod and (takes_devices or len(chosen) == 1):
+        if takes_devices or len(chosen) == 1:
             names = [node_infos[index].node.name for index in chosen]
             self._send(pod, names, nodes[chosen[0]], needs[verdicts[chosen[0]]])
         points = [0] * len(ranks)

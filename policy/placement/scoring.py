@@ -1,11 +1,10 @@
 """Ranks nodes by what they would have left, requests and claims counted together."""
 
 from collections.abc import Sequence
-from functools import partial
 from operator import attrgetter
 
 from policy.placement.node_info import TOP_SCORE, NodeInfo, Scale, Scoring
-from policy.placement.packing import Packer, Scheduled
+from policy.placement.packing import Packer
 from policy.placement.verdict import PodCost, Verdict
 
 _SCALE = attrgetter("scale")
@@ -15,34 +14,11 @@ _ROUNDING = 1e-9
 """Keeps a score of exactly 5 from being floored to 4."""
 
 
-def scores(
-    node_infos: Sequence[NodeInfo],
-    verdicts: Sequence[Verdict],
-    scoring: Scoring,
-    packer: Packer | None = None,
-    scheduled: Scheduled | None = None,
-) -> list[int]:
-    """From 0 to 10, and 0 for a node that does not fit. A policy that packs has a `packer`."""
-    usual = partial(_by_room, scoring=scoring)
-    return packer.scores(node_infos, verdicts, usual, scheduled) if packer else usual(node_infos, verdicts)
+def scores(node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring) -> list[int]:
+    """From 0 to 10, and 0 for a node that does not fit.
 
-
-def ranks(
-    node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring, packer: Packer | None
-) -> list[int]:
-    """For a plan, the order of nodes that all fit: lower is better.
-
-    Scores single out the best node. These tell all nodes apart, and those of separate calls can be compared.
+    Where only some nodes offer Healthy devices, those gain a point and the others lose one.
     """
-    points = _points(node_infos, verdicts, scoring, set(verdicts))
-    usual = [-score - 2 * verdict.cost.healthy for score, verdict in zip(points, verdicts, strict=True)]
-    if not packer:
-        return usual
-    return [rank * 2 * TOP_SCORE + own for rank, own in zip(packer.ranks(node_infos, verdicts), usual, strict=True)]
-
-
-def _by_room(node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring) -> list[int]:
-    """Where only some nodes offer Healthy devices, those gain a point and the others lose one."""
     distinct = set(verdicts)
     points = _points(node_infos, verdicts, scoring, distinct)
     if len({verdict.cost.healthy for verdict in distinct if not verdict.reason}) < 2:
@@ -51,6 +27,20 @@ def _by_room(node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scorin
         min(score + 1, TOP_SCORE) if verdict.cost.healthy and not verdict.reason else max(score - 1, 0)
         for score, verdict in zip(points, verdicts, strict=True)
     ]
+
+
+def ranks(
+    node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict], scoring: Scoring, packer: Packer | None
+) -> list[int]:
+    """For a plan, the order of nodes that all fit: lower is better.
+
+    Packing's scores single out the best node. These tell all nodes apart, and those of separate calls can be compared.
+    """
+    points = _points(node_infos, verdicts, scoring, set(verdicts))
+    usual = [-score - 2 * verdict.cost.healthy for score, verdict in zip(points, verdicts, strict=True)]
+    if not packer:
+        return usual
+    return [rank * 2 * TOP_SCORE + own for rank, own in zip(packer.ranks(node_infos, verdicts), usual, strict=True)]
 
 
 def _points(

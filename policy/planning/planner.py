@@ -35,7 +35,8 @@ class Planner:
     holds: Holds
     policy: Policy
     evaluator: Evaluators
-    score: Callable[[Sequence[NodeInfo], Sequence[Verdict]], list[int]]
+    ranks: Callable[[Sequence[NodeInfo], Sequence[Verdict]], list[int]]
+    """Of nodes that fit a pod. Lower is better."""
     now: float
     """In seconds since 1970, to compare with the times on pods."""
     expired: Expired = never

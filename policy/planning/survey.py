@@ -65,13 +65,13 @@ class Survey:
                 elif verdict.resolvable or verdict.reason in ABOUT_DEVICES:
                     self._full[node_info.node.name] = None
                     self._short_of_amounts.update([node_info.node.name] if verdict.resolvable else [])
-        if passed:
-            scores = yield from step(partial(self._fit.planner.score, [p[0] for p in passed], [p[1] for p in passed]))
-            keys = [
-                (n.node.name not in self._held, -s, free, n.node.name)
-                for (n, _, free), s in zip(passed, scores, strict=True)
-            ]
-            self._free = {key[-1]: rank for rank, key in enumerate(sorted(keys))}
+        keys = []
+        for start in range(0, len(passed), _NODES_PER_STEP):
+            fitting = passed[start : start + _NODES_PER_STEP]
+            ranks = yield from step(partial(self._fit.planner.ranks, [p[0] for p in fitting], [p[1] for p in fitting]))
+            for (node_info, _, free), rank in zip(fitting, ranks, strict=True):
+                keys.append((node_info.node.name not in self._held, rank, free, node_info.node.name))
+        self._free = {key[-1]: rank for rank, key in enumerate(sorted(keys))}
 
     def candidates(self, domain: Collection[str] | None, victims: Victims | None) -> Steps[list[Candidate]]:
         """Those of a domain, or all, in order. Ties go to the better score, and then to the fewer free devices."""

@@ -41,6 +41,7 @@ SHORT_OF_CPU = "Insufficient cpu" if GATE_ON else "Insufficient cpu, counting cl
 
 _BETA = ["DRAConsumableCapacity", "DRADeviceTaints", "DRAPartitionableDevices", "DRAExtendedResource"]
 _BETA += ["ResourceHealthStatus", *(["DRADeviceTaintRules"] if MINOR > 34 else [])]
+_GANGS = ["GenericWorkload", "GangScheduling", "DRAWorkloadResourceClaims"]
 
 
 class FrugalSandbox(Sandbox):
@@ -63,8 +64,9 @@ def new_sandbox(profile, flags=()):
         "beta": (_BETA, f"resource.k8s.io/{TAINT_RULES}=true" if MINOR < 37 else ""),
         "workloads": ([], ""),
         "attaching": (["DRADeviceBindingConditions", "DRAResourceClaimDeviceStatus"], ""),
-        "gangs": (
-            ["GenericWorkload", "GangScheduling", "DRAWorkloadResourceClaims"],
+        "gangs": (_GANGS, "scheduling.k8s.io/v1alpha2=true"),
+        "all-gang-gates": (
+            [*_GANGS, "WorkloadAwarePreemption", "TopologyAwareWorkloadScheduling"],
             "scheduling.k8s.io/v1alpha2=true",
         ),
         "gate": ([GATE], ""),

@@ -1,5 +1,6 @@
 """`pending`: who waits, for what, and who would get the room that is free."""
 
+import re
 import time
 
 import pytest
@@ -91,3 +92,9 @@ def test_a_pod_that_holds_a_node_says_whom_it_keeps_out(offline):
     assert large["hold"] == {"nodes": ["n1"], "keepsOut": ["default/small"]}
     assert large["message"] == "It holds n1. That keeps out default/small."
     assert small["cause"].startswith("NodeHeld")
+
+
+def test_rows_sort_by_their_age_whatever_its_unit(offline):
+    made = [*nodes("n1", gpus=1), waits("hours", "09:00"), waits("minutes", "11:30"), waits("large", "11:59", gpus=2)]
+    rows = offline.run("pending", "--sort-by=age", "--no-headers", objects=made).stdout.splitlines()
+    assert [re.search(r"default/(\w+)", row)[1] for row in rows] == ["large", "minutes", "hours"]
