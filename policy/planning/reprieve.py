@@ -1,6 +1,6 @@
 """Chooses the victims for one pod on one node, as the scheduler's DefaultPreemption would, but within budgets."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -20,6 +20,8 @@ from policy.planning.victims import VictimUnit, VictimUnits
 
 _MAX_ORDERS = 4
 """How many orders of putting back are tried where it matters which devices come free, and not just how many."""
+_MAX_EXCLUSIONS = 12
+"""How many sets of candidates are tried where the best victims would break a budget or a gang."""
 BUDGET = Misfit(detail="a PodDisruptionBudget protects the victims")
 
 
@@ -78,12 +80,8 @@ class Reprieve:
         self._rank(node_info, only_sources=True)
         if not self._counts_out(self._ranked):
             return None
-        victims = self._ranked
-        for unit in self._ranked:
-            if self._counts_out(others := [victim for victim in victims if victim is not unit]):
-                victims = others
-        self._estimate = victims
-        return cost_of(victims)
+        self._estimate = self._count_back(self._ranked)
+        return cost_of(self._estimate)
 
     def choose(self) -> Steps[Choice | Misfit]:
         """Call `estimate` first."""
@@ -98,7 +96,7 @@ class Reprieve:
         # Only now is it known what the claims would cost here, which changes who frees the most.
         self._lacks += self._amounts(node_info, emptied.pod_info.total.items())
         self._rank(node_info, only_sources=False, among=self._ranked)
-        return (yield from self._within_budgets())
+        return (yield from self._within_limits())
 
     def _judge_emptied(self) -> Steps[Placement | Misfit]:
         """A pod that the preemptor's affinity needs has to stay. So each unit in turn is tried as that one."""
@@ -110,23 +108,47 @@ class Reprieve:
                 return judged
         return emptied
 
-    def _within_budgets(self) -> Steps[Choice | Misfit]:
-        """If the best victims break a budget, we try the least important that do not, and then as few as can be."""
-        ranked, allows = self._ranked, self._allows
-        let_go = {pod.uid for pod in allows([p.pod for unit in ranked[::-1] for p in unit.pod_infos])}
-        known = self._fit.planner.state.budgets.values()
-        orders = (
-            ranked,
-            [unit for unit in ranked if all(pod_info.pod.uid in let_go for pod_info in unit.pod_infos)],
-            sorted(ranked, key=lambda unit: not _is_guarded(unit, known)),
-        )
-        for order in orders:
-            if (choice := (yield from self._put_back(order))) and self._are_allowed(choice.units):
-                return choice
-        return BUDGET
+    def _within_limits(self) -> Steps[Choice | Misfit]:
+        """The cheapest victims found that break no budget, and leave no gang with too few members.
+
+        If the best victims would, then one of them has to stay, so we try again without each in turn. That search is
+        bounded, so two guesses come first: the least important that may go together, and guarded pods put back first.
+        """
+        ranked, known = self._ranked, self._fit.planner.state.budgets.values()
+        is_guarded = {id(unit): _is_guarded(unit, known) for unit in ranked}
+        ranked = [unit for unit in ranked if not is_guarded[id(unit)] or self._are_allowed([unit])]
+        orders, found = deque([ranked]), list[Choice]()
+        tried: set[tuple[int, ...]] = set()
+        while orders and len(tried) < _MAX_EXCLUSIONS:
+            if (key := tuple(map(id, order := orders.popleft()))) in tried:
+                continue
+            tried.add(key)
+            if not (choice := (yield from self._put_back(order))):
+                continue
+            if self._are_allowed(choice.units):
+                found.append(choice)
+                continue
+            if order is ranked:
+                orders += [self._let_go(ranked[::-1])[::-1], sorted(ranked, key=lambda unit: not is_guarded[id(unit)])]
+            limited = [unit for unit in choice.units if unit.part_of or is_guarded[id(unit)]]
+            orders += [[unit for unit in order if unit is not staying] for staying in limited]
+        refusal = BUDGET if any(is_guarded.values()) else Misfit()
+        return min(found, key=lambda choice: cost_of(choice.units), default=refusal)
+
+    def _count_back(self, ranked: list[VictimUnit]) -> list[VictimUnit]:
+        """The victims that are left if counting alone decides who can be put back."""
+        victims = ranked
+        for unit in ranked:
+            if self._counts_out(others := [victim for victim in victims if victim is not unit]):
+                victims = others
+        return victims
 
     def _put_back(self, ranked: list[VictimUnit]) -> Steps[Choice | None]:
         """Each further round puts the last round's victims back first, in case freeing other devices costs less."""
+        if not self._counts_out(ranked):
+            return None
+        if isinstance(judged := (yield from self._judge(counted := self._count_back(ranked))), Placement):
+            return Choice(counted, judged)
         if isinstance(emptied := (yield from self._judge(ranked)), Misfit):
             return None
         found: list[Choice] = []
@@ -155,8 +177,16 @@ class Reprieve:
         return all(lack.is_met_by(gone) for lack in self._lacks)
 
     def _are_allowed(self, units: Sequence[VictimUnit]) -> bool:
-        pods = list({p.pod.uid: p.pod for unit in units for p in unit.pod_infos}.values())
-        return not pods or len(self._allows(pods)) == len(pods)
+        return len(self._let_go(units)) == len(units)
+
+    def _let_go(self, units: Sequence[VictimUnit]) -> list[VictimUnit]:
+        """Those that the budgets and the sizes of gangs would let go, if asked in this order."""
+        if not (units and self._units):
+            return []
+        units, removed = self._units.within_gang_sizes(units), self._fit.scenario.removed
+        pods = {p.pod.uid: p.pod for unit in units for p in unit.pod_infos if p.pod.uid not in removed}
+        refused = pods.keys() - {pod.uid for pod in self._allows(list(pods.values()))}
+        return [unit for unit in units if refused.isdisjoint(unit.uids)] if refused else units
 
     def _least_needs(self, node_info: NodeInfo) -> Iterable[tuple[str, int]]:
         """What the pod takes with the cheapest pick. Where devices are lacking, that is left to the verdict."""
@@ -191,7 +221,8 @@ class Reprieve:
         """Sorts the units into the order in which they are put back.
 
         First comes one that frees nothing that is lacking, then the higher priority, one whose work would be lost for
-        good, the smaller (so that fewer go), another scheduler's, and the older.
+        good, a gang whose members may also go alone, the smaller (so that fewer go), another scheduler's, and the
+        older.
         """
         sizes = Counter[str]()
         for lack in self._lacks:
@@ -201,11 +232,14 @@ class Reprieve:
         relevant = set(sizes) if only_sources else sizes.keys() | self._others(node_info)
         pod_infos = filter(None, map(self._fit.planner.state.pod_infos.get, sorted(relevant)))
         units = among or (self._units.among(pod_infos) if self._units else [])
-        self._here = {id(unit): relevant & {pod_info.pod.uid for pod_info in unit.pod_infos} for unit in units}
+        self._here = {id(unit): relevant & unit.uids for unit in units}
+        alone = {uid for unit in units if unit.part_of for uid in unit.uids}
 
         def importance(unit: VictimUnit) -> tuple[object, ...]:
             size, cost = sum([sizes[uid] for uid in self._here[id(unit)]]), unit.cost
-            return size > 0, -cost.top_priority, -cost.lost, size / len(unit.pod_infos), -cost.foreign, unit.created
+            is_divisible = not (unit.part_of or alone.isdisjoint(self._here[id(unit)]))
+            each = 0 if is_divisible else size / len(unit.pod_infos)
+            return size > 0, -cost.top_priority, -cost.lost, each, -cost.foreign, unit.created
 
         self._ranked = sorted(units, key=importance)
 

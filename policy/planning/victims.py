@@ -47,6 +47,12 @@ class VictimUnit(NamedTuple):
     cost: PreemptionCost
     created: str
     """When its oldest pod was made."""
+    part_of: Gang | None = None
+    """Set for one member of a gang that has more members than its size. Only so many may go without the rest."""
+
+    @property
+    def uids(self) -> set[str]:
+        return {pod_info.pod.uid for pod_info in self.pod_infos}
 
     @property
     def nodes(self) -> set[str]:
@@ -80,7 +86,7 @@ class VictimUnits:
         """Each gang that has come up as a victim, or None if one of its members has to stay."""
 
     def among(self, pod_infos: Iterable[PodInfo]) -> list[VictimUnit]:
-        """The units that these pods belong to. As many members of a gang as it has beyond its size may go alone."""
+        """The units that these pods belong to. A gang that has members beyond its size comes whole, and one by one."""
         units: list[VictimUnit | None] = []
         members: dict[GangKey, tuple[Gang, list[PodInfo]]] = {}
         for pod_info in pod_infos:
@@ -91,11 +97,21 @@ class VictimUnits:
             else:
                 units.append(self._unit([pod_info], pod_info.pod.attributes.priority))
         for gang, here in members.values():
-            spare = self._spare(gang)
-            here.sort(key=lambda pod_info: pod_info.pod.created, reverse=True)
-            units += [self._unit([pod_info], priority_of(pod_info.pod, gang)) for pod_info in here[:spare]]
-            units += [self.whole(gang)] if len(here) > spare else []
+            for pod_info in here if self._spare(gang) else ():
+                alone = self._unit([pod_info], priority_of(pod_info.pod, gang))
+                units.append(alone and alone._replace(part_of=gang))
+            units.append(self.whole(gang))
         return [unit for unit in units if unit]
+
+    def within_gang_sizes(self, units: Iterable[VictimUnit]) -> list[VictimUnit]:
+        """Those that may go if asked in this order, without leaving a gang with too few members."""
+        spare, let_go = dict[GangKey, int](), []
+        for unit in units:
+            if gang := unit.part_of:
+                spare[gang.key] = (spare[gang.key] if gang.key in spare else self._spare(gang)) - 1
+            if not gang or spare[gang.key] >= 0:
+                let_go.append(unit)
+        return let_go
 
     def whole(self, gang: Gang) -> VictimUnit | None:
         """A gang is a victim at the priority of its highest member."""

@@ -1,6 +1,7 @@
 import pytest
 
 from extender.sandbox import objects
+from tests.support import gangs
 from tests.support.builders import running
 from tests.support.cluster import budget
 
@@ -17,7 +18,37 @@ def pods(**sizes):
     return [running(name, cpus, priority=int(name[-1])) for name, cpus in sizes.items()]
 
 
+def member(name, cpus, size, second=0, gang="g", **more):
+    """Of a running gang. The name ends in its priority."""
+    metadata = {"labels": {gangs.GANG: gang}, "annotations": {gangs.SIZE: str(size)}} | made_at(second)["metadata"]
+    return running(name, cpus, priority=int(name[-1]), metadata=metadata, **more)
+
+
+def made_at(second):
+    return {"metadata": {"creationTimestamp": f"2026-01-01T00:00:{second:02}Z"}}
+
+
+def guarded(**sizes):
+    return [running(name, cpus, priority=int(name[-1]), **GUARDED) for name, cpus in sizes.items()]
+
+
 CASES = {
+    "the-youngest": (4, [running("a", 4, **made_at(1)), running("b", 4, **made_at(2))], ["b"]),
+    "the-youngest-by-any-name": (4, [running("a", 4, **made_at(2)), running("b", 4, **made_at(1))], ["a"]),
+    "a-gang-whole": (4, [member("a1", 4, 2), member("b1", 0, 2), *pods(c2=4)], ["a1", "b1"]),
+    "a-gang-at-its-highest": (4, [member("a1", 4, 2), member("b3", 0, 2), *pods(c2=4)], ["c2"]),
+    "any-member-beyond-the-size": (4, [member("a1", 6, 2), member("b1", 1, 2, 1), member("c1", 1, 2, 2)], ["a1"]),
+    "but-no-more": (6, [member("a1", 4, 2), member("b1", 4, 2), member("c1", 0, 2)], ["a1", "b1", "c1"]),
+    "a-budget-spent-where-it-is-enough": (
+        5,
+        [*guarded(a1=1, b2=3, c3=2), *pods(d4=2), allowing(1)],
+        ["b2", "d4"],
+    ),
+    "a-budget-spent-on-the-lowest-that-is-enough": (
+        4,
+        [*guarded(a1=1, b1=1, c2=2), *pods(d3=2, e4=2), allowing(1)],
+        ["c2", "d3"],
+    ),
     "the-lowest": (4, pods(a1=4, b2=4), ["a1"]),
     "several-low-before-one-higher": (4, pods(a1=2, b1=2, c2=4), ["a1", "b1"]),
     "the-fewest": (4, pods(a1=2, b1=2, c1=4), ["c1"]),
