@@ -11,7 +11,7 @@ from policy.model.claims import ClaimKey
 from policy.model.nodes import Node
 from policy.model.pending import VolumeRef
 from policy.model.pods import Pod
-from policy.model.volumes import ZONE_LABELS, VolumeClaim
+from policy.model.volumes import INLINE_DISK, ZONE_LABELS, VolumeClaim
 from policy.placement.node_info import NodeInfo
 from policy.state.cluster_state import Storage
 
@@ -50,10 +50,29 @@ class VolumeFilters:
     def _claim(self, pod: Pod, ref: VolumeRef) -> VolumeClaim | None:
         return self._storage.claims.get((pod.namespace, ref.name), ref.template)
 
-    def _doubt(self, claim: VolumeClaim | None) -> str:
+    def _is_unusable(self, claim: VolumeClaim | None) -> bool:
+        """True if we know that no node will do. A manifest's claim has yet to be given its class and its volume."""
         storage = self._storage
         if not claim:
-            return "" if storage.is_listed(kinds.VOLUME_CLAIM.name) else "volume claims, which were not read"
+            return storage.is_listed(kinds.VOLUME_CLAIM.name)
+        if claim.terminating or claim.phase == "Lost":
+            return True
+        if claim.volume:
+            is_missing = claim.volume not in storage.volumes and storage.is_listed(kinds.VOLUME.name)
+            return is_missing or claim.phase == "Pending"
+        if storage_class := storage.classes.get(claim.storage_class):
+            # An ephemeral volume's claim is bound soon after it is made.
+            return not (storage_class.waits_for_consumer or any(claim is ref.template for ref in self._pod.volumes))
+        return claim.phase == "Pending" and (not claim.storage_class or storage.is_listed(kinds.STORAGE_CLASS.name))
+
+    def _doubt(self, claim: VolumeClaim | None) -> str:
+        storage = self._storage
+        if self._is_unusable(claim):
+            return ""
+        if not claim:
+            return "volume claims, which were not read"
+        if claim == INLINE_DISK:
+            return "disks that the pod names without a claim"
         if claim.volume:
             return "" if claim.volume in storage.volumes else "volumes, which were not read"
         if not (storage_class := storage.classes.get(claim.storage_class)):
@@ -64,15 +83,13 @@ class VolumeFilters:
 
     def _reaches(self, claim: VolumeClaim | None, node: Node) -> bool:
         storage = self._storage
-        if not claim or claim.terminating:
-            return not (claim or storage.is_listed(kinds.VOLUME_CLAIM.name))
+        if (is_unusable := self._is_unusable(claim)) or not claim:
+            return not is_unusable
         if claim.volume:
             volume = storage.volumes.get(claim.volume)
             return not volume or matching.selects_node(volume.reach, node.name, node.labels)
-        if not (storage_class := storage.classes.get(claim.storage_class)):
+        if not ((storage_class := storage.classes.get(claim.storage_class)) and storage_class.waits_for_consumer):
             return True
-        if not storage_class.waits_for_consumer:  # An ephemeral volume's claim is bound soon after it is made.
-            return any(claim is ref.template for ref in self._pod.volumes)
         chosen = claim.selected_node in ("", node.name)
         return chosen and matching.selects_node(storage_class.topologies, node.name, node.labels)
 

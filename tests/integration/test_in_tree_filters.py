@@ -14,16 +14,20 @@ from extender.sandbox.client import failure, path_of, until
 from extender.verbs import configuration
 from policy.model import kinds
 from policy.planning.workload import Member
+from tests.support import storage
 from tests.support.cluster import NAMESPACES
+from tests.support.sandbox import MINOR
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 KEYS = ["kubernetes.io/hostname", "zone", "rack"]
 NODES = [f"n{n}" for n in range(9)]
+RESTARTS_ALL = "RestartAllContainersOnContainerExits"
 
 
 def node(chance, name):
-    labels = {"zone": chance.choice("abc"), "rack": chance.choice("xy")}
+    labels = {"zone": chance.choice("abc"), "rack": chance.choice("xy"), storage.ZONE: chance.choice("abc")}
     made = objects.node(name, labels={key: value for key, value in labels.items() if chance.random() < 0.85})
+    made["status"]["declaredFeatures"] += [RESTARTS_ALL] * (chance.random() < 0.6)
     return made | {"spec": {"taints": [{"key": "t", "effect": "NoSchedule"}] if chance.random() < 0.2 else []}}
 
 
@@ -69,6 +73,8 @@ def pod(chance, name, bound):
             spec["initContainers"] = [{"name": "init", "image": objects.IMAGE, "ports": ports, **role}]
     if chance.random() < (0.08 if bound else 0.25):
         spec["affinity"]["podAntiAffinity"] = {REQUIRED: [term(chance)]}
+    if made["metadata"]["namespace"] == "default" and chance.random() < (0.9 if bound else 0.7):
+        spec |= storage.using(*sorted({*chance.choices(list(CLAIMS), CLAIMS.values(), k=chance.randint(1, 2))}))
     if bound:
         spec["nodeName"] = chance.choice(NODES)
         return made
@@ -78,19 +84,42 @@ def pod(chance, name, bound):
         spec["topologySpreadConstraints"] = [spread(chance, key) for key in chance.sample(KEYS, chance.randint(1, 2))]
     if chance.random() < 0.2:
         spec["nodeSelector"] = {"rack": "x"}
-    if chance.random() < 0.15:
-        spec["volumes"] = [{"name": "v", "persistentVolumeClaim": {"claimName": chance.choice(["a", "b", "absent"])}}]
+    if chance.random() < 0.1 and MINOR >= 36:
+        rule = {"action": "RestartAllContainers", "exitCodes": {"operator": "In", "values": [1]}}
+        spec["containers"][0] |= {"restartPolicy": "Never", "restartPolicyRules": [rule]}
     return made
 
 
-def storage(namespace, zone):
-    size = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-    reach = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]}]}
-    volume = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": "/x"}, "nodeAffinity": {"required": reach}}
-    claim = size | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": f"{namespace}-{zone}"}
-    metadata = {"name": zone, "namespace": namespace, "annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
-    yield {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": claim["volumeName"]}, "spec": volume}
-    yield {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": claim}
+CLAIMS = dict.fromkeys(["near", "zoned", "old-zone", "once", "disk", "old-disk", "later", "old-later"], 6)
+CLAIMS |= dict.fromkeys(["absent", "immediate", "classless", "odd-class", "asking", "orphan", "lost", "deleted"], 1)
+"""How often each is used. The second lot keep a pod from every node."""
+
+
+async def create_storage(cluster):
+    near = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "zone", "operator": "In", "values": ["a", "b"]}]}]}
+    made = [
+        *storage.bound("near", nodeAffinity={"required": near}),
+        *storage.bound("zoned", {storage.ZONE: "a__b"}),
+        *storage.bound("old-zone", {"failure-domain.beta.kubernetes.io/zone": "c"}),
+        *storage.bound("once", mode="ReadWriteOncePod"),
+        *storage.bound("disk"),
+        *storage.bound("old-disk", csi=None, awsElasticBlockStore={"volumeID": "vol-1"}),
+        *storage.bound("lost"),
+        *storage.bound("deleted"),
+        storage.bound("orphan")[1],
+        storage.bound("asking")[0],
+        storage.claim("asking", volumeName="asking"),
+        storage.claim("classless"),
+        storage.claim("odd-class", "absent"),
+        *storage.unbound("immediate", volumeBindingMode="Immediate"),
+        *storage.unbound("later", zones=["a", "c"]),
+        *storage.unbound("old-later", provisioner="kubernetes.io/aws-ebs"),
+        *(storage.attach_limit(name, 1 + index % 2) for index, name in enumerate(NODES[:7])),
+    ]
+    await cluster.create_all(made)
+    claims = "/api/v1/namespaces/default/persistentvolumeclaims"
+    await cluster.api.patch(f"{claims}/lost/status", {"status": {"phase": "Lost"}})
+    await cluster.api.call("DELETE", f"{claims}/deleted")
 
 
 async def record_offers(cluster, offers):
@@ -112,7 +141,7 @@ async def test_our_filters_leave_the_nodes_that_the_scheduler_offers(own_cluster
     cluster, offers, seen, wrong = own_cluster, {}, Counter(), []
     runner, recorder = await record_offers(cluster, offers)
     await cluster.api.patch("/api/v1/namespaces/team", {"metadata": {"labels": {"a": "b"}}})
-    await cluster.create_all(obj for namespace in NAMESPACES for zone in "ab" for obj in storage(namespace, zone))
+    await create_storage(cluster)
     for chance in map(random.Random, range(3)):
         await cluster.create_all([*(node(chance, n) for n in NODES), *(pod(chance, f"r{n}", True) for n in range(20))])
         for leaving in chance.sample(await cluster.pods(), 3):
@@ -138,4 +167,4 @@ async def test_our_filters_leave_the_nodes_that_the_scheduler_offers(own_cluster
             await cluster.delete(obj)
     await runner.cleanup()
     print(dict(seen))
-    assert (wrong[:1], len(seen), min(seen.values()) >= 10) == ([], 5, True)
+    assert (wrong[:1], len(seen), min(seen.values()) >= 10) == ([], 8 + (MINOR >= 36), True)

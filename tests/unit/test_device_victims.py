@@ -3,7 +3,7 @@
 import pytest
 
 from extender.sandbox import objects
-from tests.support.builders import DRIVER, allocated, running, with_devices
+from tests.support.builders import DRIVER, allocated, cpu_device, running, with_devices
 from tests.support.cluster import budget, quota
 
 ON = {"preemption": {"devices": True}}
@@ -105,6 +105,15 @@ CASES = {
         ["a1"],
     ),
     "cpus-and-devices": ([*FULL, running("e1", 16, priority=1), *wants(cpu=4)], ["a1", "e1"]),
+    "the-fewest-for-the-cpus-that-its-claim-costs": (
+        [
+            *with_devices(cpu_device("d0", 4), cpu_device("d1", 4), cpu=12),
+            *holder("a1", 0),
+            *(running(name, cpus, priority=1) for name, cpus in {"b1": 4, "c1": 2, "d1": 2}.items()),
+            *wants(2),
+        ],
+        ["a1", "b1"],
+    ),
     "all-holders-of-a-claim": ([*SHARED, *holder("c9", 1), *wants()], ["a1", "b1"]),
     "one-pod-before-two": ([*SHARED, *holder("c1", 1), *wants()], ["c1"]),
     "or-none-of-them": ([*SHARED, running("e9", claims=["a1"], priority=9), *wants(2)], "hold too little"),

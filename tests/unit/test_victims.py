@@ -7,6 +7,11 @@ from tests.support.cluster import budget
 
 GUARDED = {"labels": {"app": "guarded"}}
 LEAVING = {"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}}
+DEPLOYED = {"metadata": {"ownerReferences": [{"kind": "ReplicaSet", "name": "web", "uid": "web", "controller": True}]}}
+LAST_TRY = {"metadata": {"ownerReferences": [{"kind": "Job", "name": "j", "uid": "j", "controller": True}]}}
+NO_RETRY = gangs.owner("batch/v1", "Job", "j", {"backoffLimit": 0, "template": gangs.PLAIN}, uid="j")
+DB = {"labels": {"app": "db"}}
+BESIDE_DB = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": DB["labels"]}}
 
 
 def allowing(count, name="b"):
@@ -35,6 +40,9 @@ def guarded(**sizes):
 CASES = {
     "the-youngest": (4, [running("a", 4, **made_at(1)), running("b", 4, **made_at(2))], ["b"]),
     "the-youngest-by-any-name": (4, [running("a", 4, **made_at(2)), running("b", 4, **made_at(1))], ["a"]),
+    "not-a-job-with-no-retry": (4, [NO_RETRY, running("a", 4, **DEPLOYED), running("b", 4, **LAST_TRY)], ["a"]),
+    "nor-a-pod-with-no-controller": (4, [running("a", 4, **DEPLOYED), running("b", 4)], ["a"]),
+    "but-priority-comes-first": (4, [running("a", 4, priority=1, **DEPLOYED), running("b", 4)], ["b"]),
     "a-gang-whole": (4, [member("a1", 4, 2), member("b1", 0, 2), *pods(c2=4)], ["a1", "b1"]),
     "a-gang-at-its-highest": (4, [member("a1", 4, 2), member("b3", 0, 2), *pods(c2=4)], ["c2"]),
     "any-member-beyond-the-size": (4, [member("a1", 6, 2), member("b1", 1, 2, 1), member("c1", 1, 2, 2)], ["a1"]),
@@ -70,6 +78,31 @@ CASES = {
 def test_whom_priority_5_evicts_from_a_node_of_8(offline, cpus, cluster, victims):
     plan = offline.explain(objects.node("n1", 8), *cluster, objects.pod("subject", cpus, priority=5))["preemption"]
     assert (plan and sorted(name.removeprefix("default/") for name in plan["victims"])) == victims
+
+
+@pytest.mark.parametrize(
+    ("cluster", "victims"),
+    [
+        ([running("a", 4, **DB), running("b", 4, priority=9, **DB)], ["default/a"]),
+        ([running("a", 4, **DB), running("b", 4, priority=1, **DB)], ["default/a"]),
+        ([running("a", 4, **DB), running("b", 4, priority=1)], ["default/b"]),
+        ([running("a", 8, **DB)], None),
+    ],
+    ids=["another-stays", "another-could-go", "the-only-one", "nobody-else"],
+)
+def test_a_victim_is_spared_for_the_pods_affinity_only_if_no_other_pod_meets_it(offline, cluster, victims):
+    affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [BESIDE_DB]}}
+    verdict = offline.explain(objects.node("n1", 8), *cluster, objects.pod("subject", 4, priority=5, affinity=affinity))
+    assert (verdict["preemption"] and verdict["preemption"]["victims"]) == victims
+
+
+def test_explain_promises_no_eviction_for_a_scheduler_that_does_not_call_us(offline):
+    theirs = {"scheduler": "volcano"}
+    verdict = offline.explain(
+        objects.node("n1", 8), running("a", 8, **theirs), objects.pod("subject", 4, priority=5, **theirs)
+    )
+    assert verdict["preemption"] is None
+    assert verdict["noPreemption"] == "its scheduler, volcano, is not known to call dra-extender"
 
 
 STOCK = {"scheduler": "default-scheduler"}
