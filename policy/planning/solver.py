@@ -103,6 +103,9 @@ class Solver:
         for _ in range(min(len(kinds), _MAX_ORDERS)):
             found = yield from self._place(workload, kinds, domain)
             if isinstance(found, Plan):
+                if found.cost.units and len(kinds) > 1:  # The first kind may have taken room that another needs more.
+                    other = yield from self._place(workload, kinds[::-1], domain)
+                    found = other if isinstance(other, Plan) and other.cost < found.cost else found
                 return (yield from self._with_whole_gangs(found, workload, kinds, domain))
             best = Shortfall(max(best.placed, found.placed), (*best.members, *found.members))
             if (failed := next(k for k in kinds if k.members[0] is found.members[0])) is kinds[0]:
