@@ -109,7 +109,7 @@ async def test_at_the_barrier(cluster, mishap):
     await cluster.gpu_nodes("n1", "n2", "n3", gpus=1)
     proxy, resumed = await cluster.proxy(), asyncio.Event()
     await cluster.start_extender(proxy=proxy)
-    cluster.start_scheduler(kubeconfig=cluster.sandbox.write_kubeconfig(server=proxy.url))
+    cluster.start_scheduler(kubeconfig=cluster.sandbox.write_kubeconfig(server=proxy.tls_url))
     proxy.on("PUT", "/resourceclaims/g-2-[^/]*/status", faults.held_until(resumed), times=math.inf)
     if mishap == "failed binding":
         proxy.on("POST", "/pods/g-1/binding", faults.status(403), 2)

@@ -51,7 +51,7 @@ class Simulation:
         """By the end of a path, what happens once while the next call to it is under way."""
         self.jumps = []
         """For each coming reading of the clock, the seconds by which it jumps."""
-        self.events = []
+        self.events, self.flushed = [], []
         self.grace = 3600
         self.watch_paused = False
         self._unsent = []
@@ -91,6 +91,9 @@ class Simulation:
 
     def emit(self, subject, reason, message, *_, **__):
         self.events.append((subject["name"], reason, message))
+
+    async def flush(self):
+        self.flushed.append(len(self.events))
 
     async def _withhold(self, freed, held):
         pass
