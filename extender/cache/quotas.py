@@ -1,7 +1,7 @@
 """Each ResourceQuota's usage, counting claims, kept up to date one pod at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from policy.accounting import quota
@@ -23,11 +23,13 @@ class _QuotaUsage:
     paid: dict[ClaimKey, Amounts] = field(default_factory=dict)
     sharers: Counter[ClaimKey] = field(default_factory=Counter)
 
-    def count(self, pod_info: PodInfo, sign: int) -> None:
+    def count(self, pod_info: PodInfo, sign: int, besides: Collection[ClaimKey] = ()) -> None:
         if not quota.covers(self.quota, pod_info.pod):
             return
         quantity.add(self.used, pod_info.total, sign)
         for claim, counts in pod_info.devices:  # A shared claim is charged once.
+            if claim in besides:
+                continue
             quantity.add(self.devices, self.paid.pop(claim, {}), -1)
             self.sharers[claim] += sign
             if self.sharers[claim]:
@@ -102,16 +104,18 @@ class Quotas:
             return []
         own = self._pod_infos.get(pod.namespace, {}).get(pod.uid)
         others = [pod_info for pod_info in promised if pod_info.pod.namespace == pod.namespace]
+        shared = pod.claim_keys()  # The pod pays for these itself, unless a placed pod has.
         lines = []
         for _, usage in sorted(self._usages[pod.namespace].items()):
             if not quota.covers(usage.quota, pod):
                 continue
-            if own:
+            if own or others:
                 usage = _QuotaUsage(
                     usage.quota, dict(usage.used), dict(usage.devices), dict(usage.paid), usage.sharers.copy()
                 )
+            if own:
                 usage.count(own, -1)
-            ahead = [pod_info for pod_info in others if quota.covers(usage.quota, pod_info.pod)]
-            for line in quota.quota_lines(usage.quota, usage.used, usage.devices, usage.paid, self._device_names):
-                lines.append(line._replace(used=line.used + sum(line.need(h.total, h.devices) for h in ahead)))
+            for pod_info in others:
+                usage.count(pod_info, 1, shared)
+            lines += quota.quota_lines(usage.quota, usage.used, usage.devices, usage.paid, self._device_names)
         return lines

@@ -14,7 +14,7 @@ from policy.model.pods import Pod, seconds
 from policy.placement.verdict import OUR_SUMMARY
 from policy.planning import steps
 from policy.planning.plan import Placement, Plan
-from policy.planning.workload import Workload
+from policy.planning.workload import Workload, priority_of
 from policy.queue import turns
 from policy.queue.phases import Evicting, HoldingNodes, Nominated
 from policy.queue.queued import SCHEDULER_FIRST_SECONDS, QueuedWorkload
@@ -155,10 +155,11 @@ class Intake:
             return
         wait = turns.patience(policy) - (pending.evaluators.wall_clock() - seconds(pod.created))
         if pod.pending.lacks_devices and policy.preempts and own.preempts:
-            if own.priority > min(self._cluster.ledger.priorities, default=own.priority):
+            priority = priority_of(pod, self._cluster.gangs.of(pod))
+            if priority > min(self._cluster.ledger.priorities, default=priority):
                 wait = 0
             else:
-                self._outranks_nobody = max(self._outranks_nobody, own.priority)
+                self._outranks_nobody = max(self._outranks_nobody, priority)
         if wait <= 0:
             self._look_everywhere(pod)
         elif not queued:

@@ -116,6 +116,8 @@ def parse_volumes(spec: Json, pod_name: str) -> tuple[VolumeRef, ...]:
         elif ephemeral := fields.section(volume, "ephemeral"):
             template = volumes.parse_volume_claim(fields.section(ephemeral, "volumeClaimTemplate"))
             refs.append(VolumeRef(f"{pod_name}-{fields.text(volume, 'name')}", template))
+        elif not volumes.INLINE_DISK_FIELDS.isdisjoint(volume):
+            refs.append(VolumeRef("", volumes.INLINE_DISK))
     return tuple(refs)
 
 

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from policy.model.pods import Pod
 from policy.planning import preemption, steps
 from policy.planning.plan import Plan, PreemptionCost
 from policy.planning.planner import Planner
 from policy.planning.solver import Limits, Solver
-from policy.planning.victims import cost_of_pods
+from policy.planning.victims import cost_of_pods, victim_priority
 from policy.planning.workload import Workload
 
 
@@ -25,8 +26,9 @@ def corrected(
 ) -> Iterator[tuple[str, Plan | None]]:
     """For each node, the cheapest first: a plan with the scheduler's victims and any further ones that the claims need.
 
-    The plan is None where the scheduler's choice will not do but another of ours might: it would break a gang, or it
-    counts on a pod that is stuck. A node where the pod would not fit is left out. It may raise OutOfTime.
+    The plan is None where the scheduler's choice will not do but another of ours might: it would break a gang,
+    overlooks a PodGroup's priority, or counts on a pod that is stuck. A node where the pod would not fit is left out.
+    It may raise OutOfTime.
     """
     state, victims, scheduler = (
         planner.state,
@@ -42,7 +44,7 @@ def corrected(
 
     running = {node: [pod.uid for pod in pods if not pod.terminating] for node, pods in here.items()}
     for node in sorted(nodes, key=lambda node: (proposed[node].violations, cost(running[node]))):
-        if any(map(planner.is_stuck, here[node])):
+        if any(planner.is_stuck(pod) or _is_raised(planner, pod) for pod in here[node]):
             yield node, None
             continue
         going = leaving.union([pod.uid for pod in here[node]])
@@ -68,6 +70,11 @@ def worth_ranking(plans: Mapping[str, Plan], proposed: Mapping[str, Proposal]) -
     nodes = [node for node in proposed if node in plans and rank(node) == least]
     top, lost = min(plans[node].cost[:2] for node in nodes)
     return {node: plans[node] for node in nodes if plans[node].cost.top_priority > top or plans[node].cost.lost == lost}
+
+
+def _is_raised(planner: Planner, pod: Pod) -> bool:
+    """True if the pod has a higher priority by its PodGroup, which the scheduler ignores when one pod preempts."""
+    return victim_priority(pod, planner.state.gang_of(pod)) > pod.attributes.priority
 
 
 def _breaks_a_gang(planner: Planner, victims: Collection[str]) -> bool:

@@ -7,10 +7,11 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+from policy.accounting.quota import DeviceCounts, count_devices
 from policy.devices import forecast
 from policy.model import matching, quantity
 from policy.model.claims import Claim, ClaimKey, Consumer
-from policy.model.pods import Pod
+from policy.model.pods import EXTENDED, Pod
 from policy.placement import in_tree_filters
 from policy.placement.evaluator import Evaluator
 from policy.placement.in_tree_filters import InTreeFilters
@@ -122,8 +123,8 @@ class Fit:
         outcomes, verdict = self.exact.outcomes(node_info, self.planner.expired)
         if verdict.reason:
             return Misfit(Obstacle.QUOTA, verdict.detail) if verdict.reason is Reason.QUOTA_EXCEEDED else Misfit()
-        on_trust = self.unknown and name in self._fits.feasible
-        if not on_trust and (excluded := self.excluded_by(node_info)):
+        on_trust = name in self._fits.feasible
+        if not (on_trust and self.filters.unknown()) and (excluded := self.excluded_by(node_info)):
             return Misfit(Obstacle.FILTER, in_tree_filters.MEANINGS[excluded])
         if surely and self.unknown and not on_trust:
             return Misfit(Obstacle.DOUBT, f"we cannot check {self.unknown[0]}")
@@ -137,8 +138,16 @@ class Fit:
         total = quantity.largest((cost.total, *(option.cost.total for option in outcomes if not option.reason)))
         existing = sum(len(claim.results or ()) for claim in self.claims)
         results = tuple([allocated.result for allocated in cost.allocated[existing:]])
-        pod_info = PodInfo(self.pod, node_info.node.name, total, cost.requested, "binding", cost.devices, results)
-        return Placement(pod_info, list(self._allocated(node_info, cost)))
+        claims = list(self._allocated(node_info, cost))
+        devices = self._device_counts(claims, cost)
+        pod_info = PodInfo(self.pod, node_info.node.name, total, cost.requested, "binding", devices, results)
+        return Placement(pod_info, claims)
+
+    def _device_counts(self, claims: list[Claim], cost: PodCost) -> DeviceCounts:
+        """Quota charges a shared claim once, by its key, but a PodCost does not name the claims that are new."""
+        names = self.planner.policy.class_names
+        named = [(c.key, counts) for c in claims if (counts := count_devices(c.spec, c.results or (), names))]
+        return *named, *(((self.pod.uid, EXTENDED), counts) for _, counts in cost.devices[len(named) :])
 
     def _allocated(self, node_info: NodeInfo, cost: PodCost) -> Iterator[Claim]:
         """The pod's claims once it is placed. `cost.allocated` has the devices of those that were allocated first."""

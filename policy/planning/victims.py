@@ -59,6 +59,11 @@ class VictimUnit(NamedTuple):
         return {pod_info.node for pod_info in self.pod_infos}
 
 
+def victim_priority(pod: Pod, gang: Gang | None) -> int:
+    """A PodGroup that names no class has the priority 0, which must not expose members that have a higher one."""
+    return max(pod.attributes.priority, priority_of(pod, gang))
+
+
 def is_lost_for_good(pod: Pod, state: ClusterState) -> bool:
     """True if nothing would make the pod again: it has no controller, or its eviction would fail its Job."""
     job = state.jobs.get((pod.namespace, pod.attributes.job)) if pod.attributes.job else None
@@ -98,7 +103,7 @@ class VictimUnits:
                 units.append(self._unit([pod_info], pod_info.pod.attributes.priority))
         for gang, here in members.values():
             for pod_info in here if self._spare(gang) else ():
-                alone = self._unit([pod_info], priority_of(pod_info.pod, gang))
+                alone = self._unit([pod_info], victim_priority(pod_info.pod, gang))
                 units.append(alone and alone._replace(part_of=gang))
             units.append(self.whole(gang))
         return [unit for unit in units if unit]
@@ -117,7 +122,8 @@ class VictimUnits:
         """A gang is a victim at the priority of its highest member."""
         if gang.key not in self.gangs:
             placed = [self._state.pod_infos[m.uid] for m in gang.members if m.uid in self._state.pod_infos]
-            self.gangs[gang.key] = self._unit(placed, max((priority_of(m, gang) for m in gang.members), default=0))
+            highest = max((victim_priority(member, gang) for member in gang.members), default=0)
+            self.gangs[gang.key] = self._unit(placed, highest)
         return self.gangs[gang.key]
 
     def _spare(self, gang: Gang) -> int:
