@@ -18,7 +18,7 @@ from policy.model.claims import Claim, DeviceResult
 from policy.model.quantity import Amounts
 from policy.model.slices import Capacity, Device, PoolId
 
-_MAX_CARDS = 4096
+_MAX_CARDS = 16_384
 
 
 class CardShare(NamedTuple):
@@ -207,7 +207,7 @@ def _left(device: Device, uses: tuple[DeviceUse, ...]) -> float:
 @lru_cache(_MAX_CARDS)
 def _allocatable(card: Card, taken: frozenset[str], usable: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
     """The devices that the counters allow beside the taken ones, if the largest go first, and if the smallest do."""
-    by_size = sorted((name for name in usable if name not in taken), key=card.share)
+    by_size = sorted((name for name in usable if name not in taken), key=lambda name: _share(card, {name: 1}))
     found = []
     for order in (reversed(by_size), by_size):
         spent, chosen = Counter[cards.SharedCounter](), []
