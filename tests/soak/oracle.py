@@ -10,78 +10,50 @@ import re
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import aiohttp
 
+from tests.soak.facts import (
+    LONGEST_GRACE,
+    NOTICE_SECONDS,
+    PLAN,
+    RACE_SECONDS,
+    claimed_by,
+    condition,
+    devices_in,
+    gang_of,
+    has_finished,
+    is_guarded,
+    is_live,
+    is_ours,
+    is_ready,
+    name_of,
+    node_of,
+    priority_of,
+    size_of,
+    uid_of,
+)
+from tests.soak.gangs import GangHistory
+
 KINDS = ("pods", "minions", "resourceclaims", "resourceslices", "resourcequotas", "events")
-PLAN = "dra-extender/PreemptionPlanned"
-OURS, STOCK, GUARDED = "dra-extender", "default-scheduler", {"app": "guarded"}
 MIN_AVAILABLE = 3
-RACE_SECONDS = 3
-"""A pod that the default scheduler bound this recently may not have reached the extender."""
 PAUSE_SECONDS = 300
-NOTICE_SECONDS = 10
-"""How long a fact may take to reach the extender, across a restart too."""
-LONGEST_GRACE = 3
-"""A higher priority that takes a victim's room is nominated only once the victim has gone."""
 
 
 @dataclass
 class Eviction:
     victim: str
     node: str
+    """Where it makes room. A gang's members may be evicted from other nodes too."""
     at: float
     plan: str
     """The first that named the victim. An outage can hold up the rest of a plan for any time."""
 
 
-def name_of(obj):
-    return obj["metadata"]["name"]
-
-
-def node_of(pod):
-    return pod["spec"].get("nodeName", "")
-
-
-def priority_of(pod):
-    return pod["spec"]["priority"]
-
-
-def is_ours(pod):
-    """The others were made while the webhook was down. They are counted, and nothing is promised of them."""
-    return pod["spec"]["schedulerName"] == OURS
-
-
-def is_ready(pod):
-    return (
-        condition(pod, "Ready") and pod["status"]["phase"] == "Running" and "deletionTimestamp" not in pod["metadata"]
-    )
-
-
-def is_guarded(pod):
-    return GUARDED.items() <= pod["metadata"].get("labels", {}).items()
-
-
-def condition(pod, kind):
-    return next((c for c in pod["status"].get("conditions", []) if (c["type"], c["status"]) == (kind, "True")), None)
-
-
-def devices_in(claim):
-    """Names tell the drivers apart: a GPU's begins with `gpu`."""
-    results = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", [])
-    return [(result["pool"], result["device"]) for result in results]
-
-
-def claimed_by(pod, kind="cpu"):
-    """Each template is named for its kind and count, as in `gpus-2`."""
-    templates = [ref["resourceClaimTemplateName"] for ref in pod["spec"].get("resourceClaims", [])]
-    return sum(int(name.split("-")[1]) for name in templates if name.startswith(kind))
-
-
-def size_of(pod):
-    """The driver's claims are mirrored, so the container's request counts towards them."""
-    return max(int(pod["spec"]["containers"][0]["resources"].get("requests", {}).get("cpu", 0)), claimed_by(pod))
+def workload_of(pod):
+    return gang_of(pod) or uid_of(pod)
 
 
 class Oracle:
@@ -93,10 +65,13 @@ class Oracle:
         self._known = {}
         """Every pod that there has been, by UID."""
         self._evicted_at, self._preemptors, self._first_plans = {}, {}, {}
+        self._planned_nodes, self._wanted = {}, defaultdict(set)
+        """By victim, the node on which it makes room. By workload, the nodes of all its plans."""
         self._arrivals, self._upheavals = defaultdict(list), defaultdict(list)
         self._quota_pressure, self._quarantined = [], {}
         self._bound_at, self._paused_at = {}, {}
         self._on_broken_device, self._guarded_lost_at = set(), 0
+        self.gangs = GangHistory(self.faults, self.counts)
         self.restarts = []
         """When the extender was killed, and so forgot which pods had lost their room."""
 
@@ -129,20 +104,26 @@ class Oracle:
             self.last_write = now
         if kind == "pods" and old and is_guarded(old) and is_ready(old) and not (new and is_ready(new)):
             self._guarded_pod_left(new or old, now)
+        if kind == "pods" and gang_of(new or old):
+            self.gangs.member_changed(old, new, now)
         if kind == "pods" and new:
             self._pod_changed(old, new, now)
-        elif kind == "events" and new and new["reason"] == "Preempted":
-            preemptor = re.search(r"[0-9a-f]{8}-[0-9a-f-]{27}", new["message"])[0]
-            self._preemptors[new["involvedObject"]["uid"]] = preemptor
-        elif kind == "events" and new and new["reason"] == "EvictedFromDevice":
-            self._check_move(new["involvedObject"]["uid"])
-        elif kind == "events" and new and new["reason"] == "PreemptionPaused":
-            self._paused_at.setdefault(new["involvedObject"]["uid"], now)
-            self.counts["pauses"] = len(self._paused_at)
+        elif kind == "events" and new:
+            self._event_written(new["reason"], new["involvedObject"].get("uid"), new.get("message", ""), now)
         elif kind in ("minions", "resourceslices"):
             self._upheavals[(new or old)["spec"].get("nodeName") or key].append(now)
         elif kind == "resourceclaims" and key.startswith("dra-extender/quarantine-"):
             self._placeholder_changed(new or old, gone=not new, now=now)
+
+    def _event_written(self, reason, uid, message, now):
+        """A victim's Event gives no UID if the preemptor is a gang. That one is known by its plan."""
+        if reason == "Preempted" and (preemptor := re.search(r"[0-9a-f]{8}-[0-9a-f-]{27}", message)):
+            self._preemptors[uid] = preemptor[0]
+        elif reason == "EvictedFromDevice":
+            self._check_move(uid)
+        elif reason == "PreemptionPaused":
+            self._paused_at.setdefault(workload_of(self._known[uid]), now)
+            self.counts["pauses"] = len(self._paused_at)
 
     def _placeholder_changed(self, claim, gone, now):
         notes = claim["metadata"]["annotations"]
@@ -159,8 +140,11 @@ class Oracle:
         if "Unhealthy" in json.dumps(pod["status"].get("containerStatuses")):
             self._on_broken_device.add(uid)
         if plan := condition(pod, PLAN):
-            for victim in plan["message"].partition("victims=")[2].split(","):
-                self._preemptors.setdefault(victim, uid)
+            node, _, victims = plan["message"].removeprefix("node=").partition(" victims=")
+            self._wanted[workload_of(pod)].add(node)
+            for victim in victims.split(","):
+                if victim not in self._evicted_at:
+                    self._preemptors[victim], self._planned_nodes[victim] = uid, node
                 self._first_plans.setdefault(victim, plan["message"])
         # The scheduler may also delete a pod that it has only assumed, and whose bind then fails. That one never ran.
         if "deletionTimestamp" in pod["metadata"] and condition(pod, "DisruptionTarget") and node_of(pod):
@@ -194,7 +178,7 @@ class Oracle:
             self.faults.append(f"broken budget: evicting {name_of(pod)} left {len(left)}")
 
     def _running(self):
-        return [pod for pod in self.pods if node_of(pod) and pod["status"]["phase"] != "Succeeded"]
+        return [pod for pod in self.pods if node_of(pod) and not has_finished(pod)]
 
     def devices_of(self, pod):
         names = [status["resourceClaimName"] for status in pod["status"].get("resourceClaimStatuses", [])]
@@ -228,20 +212,27 @@ class Oracle:
         return any("dra-extender/expires" in note for note in notes)
 
     def check_evictions(self):
-        """One preemptor's victims go from one node at one time, unless it lost that node or its quota in between."""
+        """One pod's victims make room on one node at one time, unless it lost that node or its quota in between."""
         by_preemptor = defaultdict(list)
         for victim, at in sorted(self._evicted_at.items(), key=lambda item: item[1]):
             if (preemptor := self._known.get(self._preemptors.get(victim))) and is_ours(preemptor):
                 pod = self._known[victim]
                 if self._is_paused(preemptor, at):
                     self.faults.append(f"{name_of(pod)} was evicted for {name_of(preemptor)}, which had been paused")
-                eviction = Eviction(name_of(pod), node_of(pod), at, self._first_plans.get(victim, victim))
-                by_preemptor[preemptor["metadata"]["uid"]].append(eviction)
+                node = self._planned_nodes.get(victim, node_of(pod)) if gang_of(pod) else node_of(pod)
+                eviction = Eviction(name_of(pod), node, at, self._first_plans.get(victim, victim))
+                by_preemptor[uid_of(preemptor)].append(eviction)
                 self.counts["evictions for GPUs"] += bool(claimed_by(preemptor, "gpu") and claimed_by(pod, "gpu"))
                 if priority_of(pod) >= priority_of(preemptor):
                     self.faults.append(f"{name_of(pod)} was evicted for {name_of(preemptor)}, which is no higher")
+                if gang_of(pod):
+                    self.gangs.check_victim(pod, at)
+                if gang_of(preemptor):
+                    self.gangs.check_preemptor(preemptor, pod, at, partial(self._lost_its_room, preemptor, eviction))
         for uid, evictions in by_preemptor.items():
             preemptor = self._known[uid]
+            self.counts["preemptors"] += 1
+            self.counts["preemptors on two nodes"] += len({eviction.node for eviction in evictions}) > 1
             for first, second in pairwise(evictions):
                 late = second.at - first.at > NOTICE_SECONDS + LONGEST_GRACE
                 again = first.node != second.node or (late and first.plan != second.plan)
@@ -249,45 +240,49 @@ class Oracle:
                     self.faults.append(f"vain eviction: {first} and then {second} for {name_of(preemptor)}")
 
     def _is_paused(self, pod, at):
-        began = self._paused_at.get(pod["metadata"]["uid"], math.inf)
+        began = self._paused_at.get(workload_of(pod), math.inf)
         return began < at < began + PAUSE_SECONDS and not any(began < restart < at for restart in self.restarts)
 
     def _lost_its_room(self, preemptor, eviction, until):
         def between(times):
             return any(eviction.at - NOTICE_SECONDS <= at <= until + LONGEST_GRACE + 1 for at in times)
 
-        outranked = [at for at, priority in self._arrivals[eviction.node] if priority > priority_of(preemptor)]
+        nodes = {eviction.node, *self._wanted[gang_of(preemptor)]}  # A gang needs every node of its plan.
+        outranked = [at for node in nodes for at, priority in self._arrivals[node] if priority > priority_of(preemptor)]
         quota = self._quota_pressure if preemptor["metadata"]["namespace"] == "team" else []
-        return between(outranked) or between(self._upheavals[eviction.node]) or between(quota)
+        return between(outranked) or any(between(self._upheavals[node]) for node in nodes) or between(quota)
 
     def check_at_rest(self):
-        """Nobody waits who fits a node, or would after evicting lower priorities that no budget guards."""
-        taken = {device for claim in self.objects["resourceclaims"].values() for device in devices_in(claim)}
-        free = Counter(
-            (listed["spec"]["nodeName"], device["name"][:3])
-            for listed in self.objects["resourceslices"].values()
-            for device in listed["spec"]["devices"]
-            if (listed["spec"]["nodeName"], device["name"]) not in taken
-        )
-        for pod in filter(is_ours, self.pods):
+        """Nobody waits who fits, or would after evicting lower priorities that no budget guards."""
+        for pod in filter(is_ours, filter(is_live, self.pods)):
             if condition(pod, PLAN) or (not node_of(pod) and pod["status"].get("nominatedNodeName")):
                 self.faults.append(f"{name_of(pod)} is left with a plan or a nomination")
-            if node_of(pod) or size_of(pod) > self._quota_left(pod["metadata"]["namespace"]):
+            if node_of(pod):
+                continue
+            if gang_of(pod) and self.devices_of(pod):
+                self.faults.append(f"{name_of(pod)} waits for its gang, and holds {self.devices_of(pod)}")
+            needed = self.gangs.starting_with(pod) if gang_of(pod) else 1
+            if not needed or needed * size_of(pod) > self._quota_left(pod["metadata"]["namespace"]):
                 continue
             self.counts["waiting at rest"] += 1
-            paused = self._is_paused(pod, time.monotonic())
-            for node in self.objects["minions"]:
-                staying = [
-                    other
-                    for other in self._running()
-                    if node_of(other) == node
-                    and (priority_of(other) >= priority_of(pod) or is_guarded(other) or paused)
-                ]
-                going = [other for other in self._running() if node_of(other) == node and other not in staying]
-                freed = Counter(d[1][:3] for p in going for d in self.devices_of(p) if d not in self._quarantined)
-                has_devices = all(claimed_by(pod, kind) <= free[node, kind] + freed[kind] for kind in ("cpu", "gpu"))
-                if size_of(pod) + sum(map(size_of, staying)) <= self.cpus and has_devices:
-                    there = [(p["metadata"], size_of(p)) for p in self._running() if node_of(p) == node]
-                    sizes = [(p["name"], size, p.get("labels")) for p, size in there]
-                    why = [(c.get("message"), c["lastTransitionTime"]) for c in pod["status"].get("conditions", [])]
-                    self.faults.append(f"stranded: {name_of(pod)} ({size_of(pod)}) could have {node}: {sizes}, {why}")
+            room = +Counter({node: self._room_for(pod, node) for node in self.objects["minions"]})
+            if room.total() >= needed:
+                there = [(node_of(p), name_of(p), size_of(p)) for p in self._running() if node_of(p) in room]
+                why = [(c.get("message"), c["lastTransitionTime"]) for c in pod["status"].get("conditions", [])]
+                self.faults.append(f"stranded: {name_of(pod)} ({needed} of {size_of(pod)}) has {room}: {there}, {why}")
+
+    def _room_for(self, pod, node):
+        """How many such pods the node could take."""
+        paused, there = self._is_paused(pod, time.monotonic()), [p for p in self._running() if node_of(p) == node]
+        going = [p for p in there if priority_of(p) < priority_of(pod) and not is_guarded(p) and not paused]
+        taken = {device for claim in self.objects["resourceclaims"].values() for device in devices_in(claim)}
+        taken -= {device for p in going for device in self.devices_of(p) if device not in self._quarantined}
+        free = Counter(
+            device["name"][:3]
+            for listed in self.objects["resourceslices"].values()
+            for device in listed["spec"]["devices"]
+            if listed["spec"]["nodeName"] == node and (node, device["name"]) not in taken
+        )
+        needs = [(self.cpus - sum(size_of(p) for p in there if p not in going), size_of(pod))]
+        needs += [(free[kind], claimed_by(pod, kind)) for kind in ("cpu", "gpu")]
+        return min(left // each for left, each in needs if each)

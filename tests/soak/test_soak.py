@@ -10,7 +10,8 @@ import pytest
 
 from extender.sandbox.client import until
 from tests.soak import workload
-from tests.soak.oracle import Oracle, node_of
+from tests.soak.facts import node_of
+from tests.soak.oracle import Oracle
 from tests.support.sandbox import connected, new_sandbox
 
 SECONDS, SEED = int(os.environ.get("SOAK_SECONDS", "50")), int(os.environ.get("SOAK_SEED", "1"))
@@ -32,7 +33,7 @@ async def test_the_guarantees_hold_and_the_cluster_comes_to_rest(tmp_path, monke
             await load.deploy()
             endless = [tasks.create_task(oracle.follow(sandbox.etcd_url)), tasks.create_task(load.kubelets())]
             end = time.monotonic() + SECONDS
-            await asyncio.gather(load.users(end), load.bad_luck(end))
+            await asyncio.gather(load.users(end), load.gang_users(end), load.bad_luck(end))
 
             async def at_rest():
                 # After the API server's restart, the scheduler's own watch can be silent for longer than that.
@@ -42,8 +43,10 @@ async def test_the_guarantees_hold_and_the_cluster_comes_to_rest(tmp_path, monke
             await until(at_rest, "the writes to stop", 240)
             for task in endless:
                 task.cancel()
+            await load.count_waste()
             log = shutil.copy(cluster.extender.process.log, tmp_path)
     oracle.check_evictions()
+    oracle.gangs.check_starts()
     oracle.check_at_rest()
     print(f"seed {SEED}: {dict(oracle.counts)}, through {dict(load.mishaps)}")
     assert not oracle.faults, "\n".join([*oracle.faults, f"The extender's log is {log}."])

@@ -4,19 +4,24 @@ import asyncio
 import json
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 
 from extender.kube.errors import ApiError
 from extender.sandbox import objects
-from tests.soak.oracle import GUARDED, LONGEST_GRACE, MIN_AVAILABLE, STOCK, name_of, node_of
-from tests.support.cluster import CPU, GPU, budget, quota
+from extender.sandbox.client import path_of
+from tests.soak.facts import GANG_SIZE, GUARDED, LONGEST_GRACE, STOCK, gang_of, has_finished, is_live, name_of, node_of
+from tests.soak.oracle import MIN_AVAILABLE
+from tests.support.cluster import CPU, GPU, NAMESPACES, budget, quota
 
 NODES, CPUS, DEVICES = [f"n{n}" for n in range(12)], 8, 12
 LIFETIMES = {"low": (30, 90), "mid": (10, 30), "high": (4, 12)}
 MOST_WAITING = {"low": 6, "mid": 3, "high": 2}
 GPU_NODES, GPUS = [f"g{n}" for n in range(3)], 4
+MOST_GANGS = 2
+"""Of each priority, waiting or running."""
 OVERTIME_SECONDS = 180
+ESSENTIALS = ("binds", "mirrored", "evictions", "quarantines", "moves", "gang binds")
 
 
 def policy(chance):
@@ -33,16 +38,31 @@ def is_bare(pod):
     return "ownerReferences" not in pod["metadata"]
 
 
+def gang_job(name, size, pod):
+    """Each index backs off by itself, so an evicted gang is made again after 10 s."""
+    template = {"metadata": {"annotations": {GANG_SIZE: str(size)}}, "spec": pod["spec"] | {"restartPolicy": "Never"}}
+    spec = {"parallelism": size, "completions": size, "completionMode": "Indexed", "backoffLimitPerIndex": 100}
+    spec["podFailurePolicy"] = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
+    metadata = {"name": name, "namespace": pod["metadata"]["namespace"]}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec | {"template": template}}
+
+
 class Workload:
     def __init__(self, cluster, oracle, chance):
         self.cluster, self.oracle, self.chance = cluster, oracle, chance
         self.mishaps = Counter()
         self._serial, self._ends, self._stops = count(), {}, {}
+        self._jobs = {priority: [] for priority in LIFETIMES}
 
     async def prepare(self):
         await self.cluster.cpu_nodes(*NODES, cpus=CPUS, devices=DEVICES)
         await self.cluster.gpu_nodes(*GPU_NODES, gpus=GPUS, cpus=CPUS)
         await self.cluster.create_all([budget("b", GUARDED, minAvailable=MIN_AVAILABLE), quota("q", {"cpu": "16"})])
+        await self.cluster.create_all(
+            objects.template(f"cpus-{n}", objects.request(CPU, n), namespace=namespace)
+            for n in range(1, 7)
+            for namespace in NAMESPACES
+        )
 
     async def deploy(self):
         """These replace an evicted pod at once."""
@@ -53,9 +73,7 @@ class Workload:
 
     def missing(self):
         """What has yet to happen for the run to have tested anything."""
-        return [
-            what for what in ("binds", "mirrored", "evictions", "quarantines", "moves") if not self.oracle.counts[what]
-        ]
+        return [what for what in ESSENTIALS if not self.oracle.counts[what]]
 
     def goes_on(self, until):
         """On a slow machine, one restart can take most of a short run."""
@@ -69,6 +87,8 @@ class Workload:
                     if "deletionTimestamp" in pod["metadata"]:
                         grace = self.chance.choice([0, 0.5, LONGEST_GRACE])
                         if self._stops.setdefault(name_of(pod), time.monotonic() + grace) <= time.monotonic():
+                            if gang_of(pod) and not has_finished(pod):  # Its Job waits for that.
+                                await self.cluster.set_status(pod, {"phase": "Failed"})
                             await self.cluster.delete(pod)
                     elif node_of(pod) and pod["status"]["phase"] == "Pending":
                         await self.cluster.run(pod)
@@ -77,18 +97,46 @@ class Workload:
     async def users(self, until):
         """Keeps pods of each priority waiting, and ends each running pod when its time is up."""
         while self.goes_on(until):
-            now, pods = time.monotonic(), self.oracle.pods
+            pods = self.oracle.pods
             waiting = Counter(pod["spec"]["priorityClassName"] for pod in pods if not node_of(pod) and is_bare(pod))
             priority = self.chance.choices(list(LIFETIMES), [6, 2, 1])[0]
             with suppress(ApiError):
                 if waiting[priority] < MOST_WAITING[priority]:
                     await self._add(priority)
                 for pod in pods:
-                    lifetime = self.chance.uniform(*LIFETIMES[pod["spec"]["priorityClassName"]])
-                    key = (name_of(pod), node_of(pod))
-                    if self._ends.setdefault(key, now + (lifetime if node_of(pod) else 40)) < now:
+                    key, priority = (name_of(pod), node_of(pod)), pod["spec"]["priorityClassName"]
+                    if (key in self._ends or not gang_of(pod)) and self._is_due(key, priority, node_of(pod)):
                         await self._end(pod)
             await asyncio.sleep(0.15)
+
+    def _is_due(self, key, priority, is_running):
+        now, lifetime = time.monotonic(), self.chance.uniform(*LIFETIMES[priority])
+        return self._ends.setdefault(key, now + (lifetime if is_running else 40)) < now
+
+    async def gang_users(self, until):
+        """Keeps Jobs of each priority coming. One that has run whole for its time succeeds, and others are given up."""
+        while self.goes_on(until):
+            for priority, jobs in self._jobs.items():
+                with suppress(ApiError):
+                    if len(jobs) < MOST_GANGS and self.chance.random() < 0.3:
+                        jobs.append(await self.cluster.create(self._new_job(priority)))
+                    for job in list(jobs):
+                        members = [pod for pod in self.oracle.pods if gang_of(pod) == name_of(job) and is_live(pod)]
+                        runs = sum(pod["status"]["phase"] == "Running" for pod in members) == job["spec"]["parallelism"]
+                        if self._is_due((name_of(job), runs), priority, runs):
+                            for pod in members if runs else ():
+                                await self.cluster.set_status(pod, {"phase": "Succeeded"})
+                            await self.cluster.api.call("DELETE", path_of(job), {"propagationPolicy": "Background"})
+                            jobs.remove(job)
+            await asyncio.sleep(0.5)
+
+    def _new_job(self, priority):
+        size, cpus = self.chance.randint(2, 5), self.chance.randint(1, 6)
+        shapes = [{"cpu": cpus}, {"templates": [f"cpus-{cpus}"]}]
+        shapes += [{"cpu": 1, "templates": [f"cpus-{min(cpus, 2)}"], "namespace": "team"}]
+        shapes += [{"templates": [f"gpus-{self.chance.randint(1, GPUS if size <= 3 else 2)}"]}] * 2
+        pod = objects.pod("", scheduler=None, priorityClassName=priority, **self.chance.choice(shapes))
+        return gang_job(f"job-{priority}-{next(self._serial)}", size, pod)
 
     async def _add(self, priority):
         size, name = self.chance.randint(1, 6), f"{priority}-{next(self._serial)}"
@@ -154,8 +202,20 @@ class Workload:
         self.cluster.policy_file.write_text(json.dumps({"version": 1, **policy(self.chance)}))
 
     async def kill_extender(self):
+        await self.count_waste()
         self.oracle.restarts.append(time.monotonic())
-        await self.cluster.restart_extender()
+        with self._outage():
+            await self.cluster.restart_extender()
+
+    async def count_waste(self):
+        """The metric begins again with each process."""
+        self.oracle.counts["wasted evictions"] += int(await self.cluster.metric("wasted_evictions_total"))
+
+    @contextmanager
+    def _outage(self):
+        began = time.monotonic()
+        yield
+        self.oracle.gangs.outages.append((began, time.monotonic()))
 
     async def kill_webhook(self):
         """The pods that are made meanwhile go to the default scheduler, with their claims hidden."""
@@ -165,6 +225,7 @@ class Workload:
         await self.cluster.ready(self.cluster.webhook)
 
     async def restart_apiserver(self):
-        self.cluster.sandbox.apiserver.kill()
-        self.cluster.sandbox.apiserver.start()
-        await asyncio.to_thread(self.cluster.sandbox.wait_for_apiserver)
+        with self._outage():
+            self.cluster.sandbox.apiserver.kill()
+            self.cluster.sandbox.apiserver.start()
+            await asyncio.to_thread(self.cluster.sandbox.wait_for_apiserver)
