@@ -14,10 +14,10 @@ import pytest
 
 from extender.kube.errors import ApiError
 from extender.sandbox import objects
-from extender.sandbox.client import failure, until
+from extender.sandbox.client import until
 from policy.model import kinds
 from tests.integration.test_install import apply
-from tests.support import chart
+from tests.support import chart, gangs
 from tests.support.cluster import CPU
 from tests.support.isolation import isolated
 from tests.support.sandbox import HOME, MINOR
@@ -195,13 +195,32 @@ async def test_a_node_is_not_removed_for_room_that_claims_have_taken(cluster, we
         await until(removed, "the node to be removed", 2 * DECIDING_SECONDS)
 
 
+@pytest.mark.parametrize("webhook", [True])
+@pytest.mark.parametrize("fitting", [0, 2], ids=["none-fits", "some-fit"])
+@pytest.mark.parametrize("need", [{"cpu": 8}, {"templates": ["cpus-8"]}], ids=["requested", "claimed"])
+@needs("cluster-autoscaler")
+async def test_nodes_are_added_for_a_waiting_gang_and_it_starts(cluster, need, fitting):
+    """A node has room for two members."""
+    await cluster.create(group_node("seed"))
+    await add(cluster, "resident", claimed=0 if fitting else 16)
+    await cluster.bound("resident")
+    members = [f"member-{n}" for n in range(6)]
+    await cluster.ensure(objects.template("cpus-8", objects.request(CPU, 8)))
+    await cluster.create_all(gangs.member(name, size="6", labels={gangs.GANG: "g"}, **need) for name in members)
+    await cluster.all_tried()
+    assert await cluster.waiting() == members
+    await start_cluster_autoscaler(cluster)
+    for name in members:
+        await cluster.bound(name, seconds=120)
+    assert len(await node_names(cluster)) == 1 + (6 - fitting) // 2
+
+
 @both_ways
 @pytest.mark.gates("gangs")
-async def test_a_gang_of_10_where_8_fit_does_not_start_or_block_a_gang_of_6(cluster, webhook):
+async def test_a_gang_of_10_where_8_fit_does_not_start_or_block_a_gang_of_6(cluster):
     await cluster.create_all(objects.resource_slice(name, CPU, MORE_DEVICES) for name in ("n1", "n2"))
     await cluster.create_all(objects.node(name) for name in ("n1", "n2"))
-
-    async def started(gang, size):
+    for gang, size in (("ten", 10), ("six", 6)):
         spec = {"schedulingPolicy": {"gang": {"minCount": size}}}
         metadata = {"name": gang, "namespace": "default"}
         await cluster.create(
@@ -209,15 +228,6 @@ async def test_a_gang_of_10_where_8_fit_does_not_start_or_block_a_gang_of_6(clus
         )
         for n in range(size):
             await add(cluster, f"{gang}-{n}", claimed=4, schedulingGroup={"podGroupName": gang})
-
-        async def members():
-            return [pod for pod in await cluster.pods() if pod["metadata"]["name"].startswith(gang)]
-
-        async def tried():
-            return all(pod["spec"].get("nodeName") or failure(pod) for pod in await members())
-
-        await until(tried, f"the gang {gang} to be tried")
-        await asyncio.sleep(DECIDING_SECONDS)
-        return sum("nodeName" in pod["spec"] for pod in await members())
-
-    assert (await started("ten", 10), await started("six", 6)) == ((0, 6) if webhook else (8, 0))
+    for n in range(6):
+        await cluster.bound(f"six-{n}")
+    assert await cluster.waiting() == [f"ten-{n}" for n in range(10)]
