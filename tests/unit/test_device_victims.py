@@ -3,8 +3,10 @@
 import pytest
 
 from extender.sandbox import objects
+from policy.state.scenario import Scenario
 from tests.support.builders import DRIVER, allocated, cpu_device, running, with_devices
-from tests.support.cluster import budget, quota
+from tests.support.cluster import budget, quota, taint_rule
+from tests.support.simulation import Simulation
 
 ON = {"preemption": {"devices": True}}
 GUARDED = {"labels": {"app": "guarded"}}
@@ -59,6 +61,7 @@ NETWORK = [
     *holder("a1", 0, node="n2"),
 ]
 BROKEN = {"status": objects.health_status("a1", f"{DRIVER}/n1/d0", "Unhealthy")}
+QUARANTINED = taint_rule("broken", {"driver": DRIVER, "device": "d0"})
 GROUPS = allocated("g", "d0")
 GROUPS["status"]["reservedFor"] = [{"resource": "podgroups", "name": "g", "uid": "g"}]
 
@@ -107,9 +110,10 @@ CASES = {
     "cpus-and-devices": ([*FULL, running("e1", 16, priority=1), *wants(cpu=4)], ["a1", "e1"]),
     "the-fewest-for-the-cpus-that-its-claim-costs": (
         [
-            *with_devices(cpu_device("d0", 4), cpu_device("d1", 4), cpu=12),
+            *with_devices(cpu_device("d0", 4), cpu_device("d1", 4), cpu=24),
             *holder("a1", 0),
-            *(running(name, cpus, priority=1) for name, cpus in {"b1": 4, "c1": 2, "d1": 2}.items()),
+            running("b1", 4, priority=1),
+            *(running(f"c{n}", 1, priority=1) for n in range(16)),
             *wants(2),
         ],
         ["a1", "b1"],
@@ -123,6 +127,10 @@ CASES = {
         ["b2"],
     ),
     "never-for-a-broken-device": ([*gpus(2), *holder("a1", 0, **BROKEN), *holder("b2", 1), *wants()], ["b2"]),
+    "nor-for-a-card-with-a-broken-part": ([*PARTS, *holder("a1", 0, **BROKEN), *wants(**only("index == 2"))], "little"),
+    "nor-for-too-few-healthy-ones": ([*gpus(2), *holder("a1", 0, 1, **BROKEN), *wants(2)], "too little"),
+    "an-idle-tainted-device-is-not-free": ([*gpus(2), QUARANTINED, *holder("b2", 1), *wants()], ["b2"]),
+    "but-for-its-healthy-neighbour": ([*gpus(2), *holder("a1", 0, 1, **BROKEN), *wants()], ["a1"]),
     "never-a-podgroups-claim": ([*gpus(1), GROUPS, running("a1", claims=["g"], priority=1), *wants()], "too little"),
     "never-when-uncertain": (
         [*FULL, *wants(selectors=objects.selectors(f'[1].all(i, v, v == 1) && device.driver == "{DRIVER}"'))],
@@ -151,6 +159,22 @@ def test_the_victims_or_why_there_are_none(offline, cluster, expected):
         assert (verdict["preemption"], expected in verdict["noPreemption"]) == (None, True), verdict["noPreemption"]
     else:
         assert sorted(name.removeprefix("default/") for name in verdict["preemption"]["victims"]) == expected
+
+
+def test_an_idle_broken_device_does_not_count_as_free(offline):
+    broken = {"drivers": [{"name": DRIVER, "unhealthySelector": f'device.attributes["{DRIVER}"].index == 0'}]}
+    verdict = offline.explain(*gpus(2), *holder("b2", 1), *wants(), policy=ON | broken)
+    assert verdict["preemption"]["victims"] == ["default/b2"]
+
+
+def test_a_broken_device_stays_taken_once_its_holder_has_gone():
+    """Its quarantine takes it over, and with it the counters that it draws on."""
+    sim = Simulation()
+    sim.put(*gpus(2), *holder("a1", 0, 1, **BROKEN))
+    scenario = Scenario(sim.cache.state)
+    scenario.frees = lambda device_info: True
+    scenario.remove(sim.cache.state.pod_infos["a1"])
+    assert [result.device.name for result in scenario.node("n1").node_devices.promised] == ["d0"]
 
 
 def test_it_is_off_by_default_and_the_table_names_the_node_and_the_victims(offline):

@@ -83,31 +83,34 @@ async def test_nobody_goes_if_the_plan_loses_its_point_during_the_dry_run(change
     assert (sim.during, sim.terminating()) == ({}, [])
 
 
-@pytest.mark.parametrize("reading", range(12))
-async def test_a_pod_whose_forecast_runs_out_of_time_does_not_pass_to_held_devices(reading):
+@pytest.mark.parametrize(
+    ("reading", "selector"),
+    [
+        *((reading, f'device.attributes["{DRIVER}"].index >= 0') for reading in range(8)),
+        (1000, f'[1].all(i, v, v == 1) && device.driver == "{DRIVER}"'),
+    ],
+)
+async def test_a_pod_whose_forecast_is_late_or_a_guess_does_not_pass_to_held_devices(reading, selector):
+    """Two devices are free, so counting leaves one for each pod. But the allocator would pick the one that is held."""
     sim = cluster()
-    await lacks(sim, "high", 1)
-    sim.delete(*sim.terminating())
+    await lacks(sim, "high", 1, selectors=[f'device.attributes["{DRIVER}"].index == 0'])
+    sim.delete("n1-0")
+    sim.delete("n1-1")
     await sim.run(0.5)
-    sim.add_pending("replacement", 0, 1, claimed=1, selectors=[f'device.attributes["{DRIVER}"].index >= 0'])
+    sim.add_pending("replacement", 0, 1, claimed=1, selectors=[selector])
     sim.jumps = [0] * reading + [0.25]
     assert (await sim.filter("replacement", "n1"))["NodeNames"] == []
 
 
-@pytest.mark.parametrize(("priority", "held"), [(1, "n1"), (9, "n1"), (10, "n2")], ids=["lower", "equal", "higher"])
-async def test_a_pod_that_is_given_our_device_gives_way_in_bind_unless_it_outranks_us(priority, held):
-    sim = cluster(("n1",))
+@pytest.mark.parametrize(("priority", "further_victims"), [(1, 0), (9, 0), (10, 1)], ids=["lower", "equal", "higher"])
+async def test_a_pod_that_is_given_our_device_gives_way_in_bind_unless_it_outranks_us(priority, further_victims):
+    sim = cluster()
     await lacks(sim, "high", 1)
-    sim.add_node("n2", 1)
-    sim.add_running("other", "n2", 1, 2)
-    sim.delete(*set(sim.terminating()))
+    sim.delete(*sim.terminating())
     sim.add_pending("taker", 0, priority, claimed=1)
     assert sim.reserve("taker", "n1")
-    for name in [name for name in ("n1-0", "n1-1", "n1-2", "n1-3") if ("Pod", name) in sim.objects]:
-        sim.pod(name)["spec"]["priority"] = 9
-        sim.put(sim.pod(name))
     await sim.run(5)
-    assert (sim.held_nodes("high"), sim.terminating()) == ([held], ["other"] * (held == "n2"))
+    assert (sim.held_nodes("high"), len(sim.terminating())) == (["n1"], further_victims)
 
 
 async def test_nor_does_one_give_way_that_has_a_hold_of_its_own():

@@ -26,11 +26,15 @@ def claims(name, held=False, **exactly):
     return gpu, nic
 
 
-async def preempting(saw_it_listed, keeps_slice=True, **exactly):
+async def preempting(saw_it_listed, keeps_slice=True, status=None, **exactly):
     """`low` holds the only GPU and the only interface, which it asked for as RDMA. `high` asks for one of each."""
     sim = Simulation(preemption={"devices": True})
     sim.put(*with_devices(objects.device("d0")), objects.device_class(NET), interfaces("eth1"))
-    sim.put(*claims("low", held=True, **RDMA), running("low", claims=["low", "low-nic"], priority=1), interfaces())
+    sim.put(
+        *claims("low", held=True, **RDMA),
+        running("low", claims=["low", "low-nic"], priority=1, status=status),
+        interfaces(),
+    )
     if not keeps_slice:
         sim.delete(f"n1-{NET}", "ResourceSlice")
     if not saw_it_listed:
@@ -73,6 +77,12 @@ async def test_the_room_is_held_until_it_is_listed_again_and_the_pod_is_bound(sa
         claim["status"]["reservedFor"] = [{"resource": "pods", "name": "high", "uid": "high"}]
         sim.put(claim)
     assert await sim.bind("high", "n1") == ""
+
+
+@pytest.mark.parametrize("saw_it_listed", [True, False])
+async def test_it_does_not_count_if_it_is_broken(saw_it_listed):
+    broken = objects.health_status("low-nic", f"{NET}/n1/eth1", "Unhealthy")
+    assert (await preempting(saw_it_listed, status=broken, **RDMA)).terminating() == []
 
 
 async def test_the_room_is_let_go_if_it_is_never_listed_again():
