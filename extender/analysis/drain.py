@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from extender.analysis import inquiry as inquiries
@@ -30,12 +31,14 @@ class _Outcome(NamedTuple):
 
 
 def check(cluster: Cluster, drained: list[str]) -> Json:
-    """Higher priorities and then larger pods go first, each to its best score. Nobody is preempted.
+    """Each pod goes to its best score, and nobody is preempted.
 
     A drain evicts in no fixed order, so a pod is stranded only if it also finds no room when it goes first.
     """
     listed = cluster.ledger.node_infos
-    held = sorted((pod_info for name in drained for pod_info in listed[name].holders.values()), key=_order)
+    choices = cache(lambda constraints: sum(constraints.admit(n.node) for n in listed.values()))
+    held = [pod_info for name in drained for pod_info in listed[name].holders.values()]
+    held.sort(key=lambda pod_info: _order(pod_info, choices(pod_info.pod.constraints)))
     moving = [p for p in held if not (p.pod.attributes.daemon or p.pod.attributes.mirror or p.pod.terminating)]
     order = pods = [pod_info.pod for pod_info in moving]
     outcomes = [_place_all(cluster, drained, order)]
@@ -60,9 +63,11 @@ def check(cluster: Cluster, drained: list[str]) -> Json:
     }
 
 
-def _order(pod_info: PodInfo) -> tuple[object, ...]:
-    pod = pod_info.pod
-    return -pod.attributes.priority, -node_info.dominant_size(pod_info.total.items()), pod.created, str(pod)
+def _order(pod_info: PodInfo, choices: int) -> tuple[object, ...]:
+    """By priority, then size, then how few nodes the pod may use. Names order only pods that are alike."""
+    pod, total = pod_info.pod, sorted(pod_info.total.items())
+    asks = choices, total, repr(pod.constraints)
+    return -pod.attributes.priority, -node_info.dominant_size(total), asks, pod.created, str(pod)
 
 
 def _place_all(cluster: Cluster, drained: list[str], pods: list[Pod]) -> _Outcome:

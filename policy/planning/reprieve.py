@@ -53,7 +53,7 @@ class Reprieve:
     1. Remove every unit that may go. If the pod still does not fit, there is no plan here.
     2. Put the units back one by one, the most important first. Each with which the pod no longer fits is a victim.
 
-    `estimate` does that by counting amounts and devices, which is quick, and can only be too hopeful. `choose` takes
+    `estimate` does that by counting amounts and devices, which is quick, and as a rule too hopeful. `choose` takes
     the estimate if one verdict confirms it. Otherwise it asks for the whole verdict at each step.
     """
 
@@ -81,6 +81,11 @@ class Reprieve:
         if not self._counts_out(self._ranked):
             return None
         self._estimate = self._count_back(self._ranked)
+        if self._units and len(self._units.within_gang_sizes(self._estimate)) < len(self._estimate):
+            # More members would go than their gang can spare. Judging a large gang whole on every node would be slow.
+            let_go = self._units.within_gang_sizes(self._ranked[::-1])[::-1]
+            if self._counts_out(let_go):
+                return cost_of(self._count_back(let_go))
         return cost_of(self._estimate)
 
     def choose(self) -> Steps[Choice | Misfit]:
@@ -123,14 +128,18 @@ class Reprieve:
             if (key := tuple(map(id, order := orders.popleft()))) in tried:
                 continue
             tried.add(key)
-            if not (choice := (yield from self._put_back(order))):
+            if not self._counts_out(order):
                 continue
-            if self._are_allowed(choice.units):
-                found.append(choice)
-                continue
+            if self._are_allowed(victims := self._count_back(order)):
+                is_dearer = any(cost_of(earlier.units) <= cost_of(victims) for earlier in found)
+                if is_dearer or not (choice := (yield from self._put_back(order, victims))):
+                    continue
+                if self._are_allowed(victims := list(choice.units)):
+                    found.append(choice)
+                    continue
             if order is ranked:
                 orders += [self._let_go(ranked[::-1])[::-1], sorted(ranked, key=lambda unit: not is_guarded[id(unit)])]
-            limited = [unit for unit in choice.units if unit.part_of or is_guarded[id(unit)]]
+            limited = [unit for unit in victims if unit.part_of or is_guarded[id(unit)]]
             orders += [[unit for unit in order if unit is not staying] for staying in limited]
         refusal = BUDGET if any(is_guarded.values()) else Misfit()
         return min(found, key=lambda choice: cost_of(choice.units), default=refusal)
@@ -143,11 +152,12 @@ class Reprieve:
                 victims = others
         return victims
 
-    def _put_back(self, ranked: list[VictimUnit]) -> Steps[Choice | None]:
-        """Each further round puts the last round's victims back first, in case freeing other devices costs less."""
-        if not self._counts_out(ranked):
-            return None
-        if isinstance(judged := (yield from self._judge(counted := self._count_back(ranked))), Placement):
+    def _put_back(self, ranked: list[VictimUnit], counted: list[VictimUnit]) -> Steps[Choice | None]:
+        """Takes the victims that counting has found, if they do. Otherwise the verdict decides who is put back.
+
+        Each further round puts the last round's victims back first, in case freeing other devices costs less.
+        """
+        if isinstance(judged := (yield from self._judge(counted)), Placement):
             return Choice(counted, judged)
         if isinstance(emptied := (yield from self._judge(ranked)), Misfit):
             return None

@@ -3,17 +3,22 @@
 The brute force reads only the plain records here, and shares no code with the product.
 """
 
+import math
 from collections import Counter
+from functools import partial
 from itertools import combinations, product
 from typing import NamedTuple
 
 from extender.sandbox import objects
 from tests.support import gangs
-from tests.support.builders import DRIVER, allocated, running
+from tests.support.builders import DRIVER, allocated, cpu_device, running
 from tests.support.cluster import budget
 
 PRIORITY = 5
 """That of the waiting workload."""
+_REPELLED = {"matchExpressions": [{"key": "app", "operator": "In", "values": ["w", "y"]}]}
+_TERM = {"topologyKey": "kubernetes.io/hostname", "labelSelector": _REPELLED}
+_APART = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [_TERM]}}
 
 
 class Node(NamedTuple):
@@ -58,6 +63,10 @@ class SmallCluster(NamedTuple):
     members: list[Member]
     topology: str
     """The annotation that names the rack, if there is one."""
+    gpu_cpus: int
+    """What each GPU costs in CPUs."""
+    is_apart: bool
+    """By anti-affinity, a member shares its node with no other member, and with no pod of the budget `y`."""
 
     def cost(self, victims):
         """None if these pods may not go together."""
@@ -78,19 +87,23 @@ class SmallCluster(NamedTuple):
         """The free CPUs and GPUs of each node."""
         room = [[node.cpus, set(range(node.gpus))] for node in self.nodes]
         for pod in (pod for index, pod in enumerate(self.pods) if index not in victims):
-            room[pod.node][0] -= pod.cpus
-            room[pod.node][1].difference_update(() if pod.claim is None else self.claims[pod.claim][1])
+            gpus = () if pod.claim is None else self.claims[pod.claim][1]
+            room[pod.node][0] -= (
+                math.inf if self.is_apart and pod.budget == "y" else pod.cpus + len(gpus) * self.gpu_cpus
+            )
+            room[pod.node][1].difference_update(gpus)
         return room
 
     def fits(self, room, nodes):
         """`nodes` has the node of each member."""
         cpus, gpus = [0] * len(room), [0] * len(room)
         for member, node in zip(self.members, nodes, strict=True):
-            cpus[node] += member.cpus
+            cpus[node] += member.cpus + member.gpus * self.gpu_cpus
             gpus[node] += member.gpus
             if cpus[node] > room[node][0] or gpus[node] > len(room[node][1]):
                 return False
-        return self.topology != gangs.REQUIRED or self.racks(nodes) == 1
+        is_crowded = self.is_apart and len(set(nodes)) < len(nodes)
+        return not is_crowded and (self.topology != gangs.REQUIRED or self.racks(nodes) == 1)
 
     def racks(self, nodes):
         return len({self.nodes[node].rack for node in nodes})
@@ -114,15 +127,15 @@ class SmallCluster(NamedTuple):
             [f"{prefix}{number}" for number in chance.sample(range(100), len(named))]
             for prefix, named in (("n", self.nodes), ("r", self.pods), ("w", self.members))
         )
-        made = [objects.device_class(DRIVER)]
+        made, gpu = [objects.device_class(DRIVER)], partial(cpu_device, cpus=1) if self.gpu_cpus else objects.device
         for name, node in zip(nodes, self.nodes, strict=True):
             made.append(objects.node(name, node.cpus, labels={"rack": node.rack}))
-            made.append(objects.resource_slice(name, DRIVER, [objects.device(f"d{n}") for n in range(node.gpus)]))
+            made.append(objects.resource_slice(name, DRIVER, [gpu(f"d{n}") for n in range(node.gpus)]))
         for index, (node, gpus) in enumerate(self.claims):
             made.append(allocated(f"c{index}", *(f"d{n}" for n in gpus), node=nodes[node]))
         for index, (name, pod) in enumerate(zip(pods, self.pods, strict=True)):
             metadata = {
-                "creationTimestamp": f"2026-01-01T00:00:{index:02}Z",
+                "creationTimestamp": f"2026-01-01T00:{index // 60 % 60:02}:{index % 60:02}Z",
                 "labels": {"app": pod.budget} | ({gangs.GANG: pod.gang} if pod.gang else {}),
                 "annotations": {gangs.SIZE: str(self.gang_sizes[pod.gang])} if pod.gang else {},
                 "ownerReferences": [] if pod.is_bare else [{"kind": "ReplicaSet", "uid": name, "controller": True}],
@@ -133,10 +146,12 @@ class SmallCluster(NamedTuple):
             made.append(budget(name, {"app": name}) | {"status": {"disruptionsAllowed": allowed}})
         for name, member in zip(members, self.members, strict=True):
             made += [objects.claim(name, objects.request(DRIVER, member.gpus))] if member.gpus else []
-            spec = {"cpu": member.cpus, "priority": PRIORITY}
+            spec = {"cpu": member.cpus, "priority": PRIORITY, "affinity": _APART if self.is_apart else {}}
             spec["resourceClaims"] = [{"name": "gpus", "resourceClaimName": name}] if member.gpus else []
             annotations = {self.topology: "rack"} if self.topology else {}
-            made.append(gangs.member(name, None, str(len(members)), {gangs.GANG: "waiting"}, annotations, **spec))
+            made.append(
+                gangs.member(name, None, str(len(members)), {gangs.GANG: "waiting", "app": "w"}, annotations, **spec)
+            )
         return made, {name: index for names in (nodes, pods, members) for index, name in enumerate(names)}
 
 
@@ -165,4 +180,7 @@ def small_cluster(chance, size, alike=True):
     ]
     topology = chance.choice(["", gangs.REQUIRED, gangs.PREFERRED]) if size > 1 else ""
     budgets = {name: chance.randint(0, 2) for name in "xy"}
-    return SmallCluster(nodes, claims, pods, sizes, budgets, members[:1] * size if alike else members, topology)
+    is_unshared = len(claims) == sum(pod.claim is not None for pod in pods)  # A claim that costs CPUs cannot be shared.
+    gpu_cpus, members = int(is_unshared and chance.random() < 0.6), members[:1] * size if alike else members
+    nodes = [node._replace(cpus=node.cpus + node.gpus * gpu_cpus) for node in nodes]
+    return SmallCluster(nodes, claims, pods, sizes, budgets, members, topology, gpu_cpus, chance.random() < 0.2)

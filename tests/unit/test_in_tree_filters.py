@@ -138,6 +138,17 @@ async def test_we_take_the_schedulers_word_for_what_we_cannot_check_but_still_ch
     assert sim.terminating() == victims
 
 
+def test_which_of_two_pods_drain_check_strands_does_not_depend_on_their_names(offline):
+    nodes = [objects.node("n0", 8), objects.node("n1", 4, labels={"zone": "a", "rack": "x"})]
+    stranded = set()
+    for names in ("ab", "ba"):
+        selectors = dict(zip(names, ({"zone": "a"}, {"rack": "x"}), strict=True))
+        pods = [running(name, 4, "n0", nodeSelector=selector) for name, selector in selectors.items()]
+        (entry,) = offline.json("drain-check", "n0", objects=[*nodes, *pods])["stranded"]
+        stranded.update(selectors[entry["pod"][-1]])
+    assert len(stranded) == 1
+
+
 def test_drain_check_gives_the_same_answer_whatever_the_pods_are_called(offline):
     """The nodes that are left have room for both, but only if the pod that must be in zone b gets the node there."""
     nodes = [objects.node(f"n{n}", 4 if n else 8, labels={"zone": zone}) for n, zone in enumerate("bba")]

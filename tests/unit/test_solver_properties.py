@@ -76,8 +76,8 @@ def test_every_plan_keeps_the_rules_and_nearly_every_one_is_the_cheapest(size, a
         seen["higher priority"] += bool(cost and cost.top_priority > least.top_priority)
         seen["dearer"] += bool(cost and cost > least)
     assert seen["evicts"] >= 25
-    assert seen["missed"] + seen["higher priority"] <= (0 if size == 1 else 1 if alike else 2), seen
-    assert seen["dearer"] <= seen["evicts"] * (0.05 if alike else 0.25), seen
+    assert seen["missed"] + seen["higher priority"] <= (size > 1), seen
+    assert seen["dearer"] <= seen["evicts"] * (0.05 if alike else 0.15), seen
 
 
 @pytest.mark.parametrize(("size", "alike"), WORKLOADS.values(), ids=WORKLOADS)

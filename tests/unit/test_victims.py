@@ -136,3 +136,46 @@ def test_a_priority_class_in_the_files_applies(offline):
     cluster = [objects.node("n1", 8), *pods(a1=8), objects.pod("subject", 1, priorityClassName="c")]
     assert offline.explain(*cluster, named)["preemption"]["victims"] == ["default/a1"]
     assert offline.explain(*cluster, named | {"preemptionPolicy": "Never"})["preemption"] is None
+
+
+def gang_victims(offline, cluster, *members):
+    """For a gang of priority 5. Each member is given by the arguments of its pod."""
+    waiting = [
+        gangs.member(f"w{n}", None, str(len(members)), {gangs.GANG: "w"}, priority=5, **spec)
+        for n, spec in enumerate(members)
+    ]
+    report = offline.json("explain", "w0", objects=[*cluster, *waiting], policy={"preemption": {"devices": True}})
+    return sorted(name.removeprefix("default/") for name in report["gang"]["victims"])
+
+
+def on(node):
+    return {"nodeSelector": {"kubernetes.io/hostname": node}}
+
+
+TWO_NODES = [objects.node("n1", 4), objects.node("n2", 4)]
+
+
+def test_a_member_moves_to_room_that_anothers_victim_leaves_and_its_own_is_spared(offline):
+    cluster = [
+        *TWO_NODES,
+        running("a", 2, **DEPLOYED),
+        running("stays", 2, priority=9),
+        running("b", 4, "n2", priority=1),
+    ]
+    assert gang_victims(offline, cluster, {"cpu": 2}, {"cpu": 2}) == ["b"]
+
+
+def test_a_member_that_went_alone_is_not_evicted_again_with_its_gang(offline):
+    cluster = [objects.node("n1", 8), member("a1", 4, 2), member("b1", 4, 2), member("c1", 0, 2)]
+    assert gang_victims(offline, cluster, {"cpu": 4}, {"cpu": 4}) == ["a1", "b1", "c1"]
+
+
+def test_a_victim_that_one_member_can_do_without_still_goes_if_it_repels_another(offline):
+    """`x` would fit beside the first member once `big` has gone too. But it keeps the last member out of the zone."""
+    nodes = [objects.node(f"n{n}", cpus, labels={"zone": "a"}) for n, cpus in ((1, 8), (2, 1))]
+    term = {"topologyKey": "zone", "labelSelector": {"matchLabels": DB["labels"]}}
+    apart = {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}
+    cluster = [*nodes, running("x", 3, **DB), running("big", 5, priority=1)]
+    members = {"cpu": 3, **on("n1")}, {"cpu": 2, **on("n1")}, {"cpu": 1, **on("n2"), **apart}
+    assert gang_victims(offline, cluster, *members[:2]) == ["big"]
+    assert gang_victims(offline, cluster, *members) == ["big", "x"]
