@@ -18,7 +18,7 @@ from extender.verbs import configuration
 @click.option("--kubernetes-version", "version", default="1.34", show_default=True)
 @click.option("--feature-gates", "gates", default="", metavar="GATE=true,...", help="For every component.")
 def command(keep: bool, version: str, gates: str) -> None:
-    """Run one burst of pods with and without the extender, fail a GPU, preempt for GPUs, and try the webhook."""
+    """Run a burst of pods with and without the extender, fail a GPU, preempt, start gangs, and try the webhook."""
     try:
         from extender.sandbox import acts, objects, plane
         from extender.sandbox.binaries import SandboxError

@@ -1,4 +1,4 @@
-"""The demo's four acts. Every figure shown is read back from the API server."""
+"""The demo's five acts. Every figure shown is read back from the API server."""
 
 import asyncio
 import re
@@ -6,18 +6,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 from extender.kube import api as calls
 from extender.sandbox import client as sandbox_client
 from extender.sandbox import objects
 from extender.sandbox.client import Client, until
-from policy.model import kinds, quarantines
+from policy.model import gang_declarations, kinds, quarantines
 from policy.model.fields import Json
 
 STOCK, OURS = "stock", "dra-extender"
 MIRRORED = "mirrored"
 _NODES, _CPUS, _PODS, _SIZE = 10, 16, 40, 4
 _GPUS, _NOTEBOOKS = 4, 6
+_JOBS, _WORKERS = ("a", "b"), 3
 _CPU, _GPU = "dra.cpu", "gpu.nvidia.com"
 POLICY = {
     "version": 1,
@@ -38,6 +40,7 @@ async def perform(kubeconfig: str, say: Callable[[str], None], table: Table, web
         await demo.overcommit()
         await demo.failing_gpu()
         await demo.urgent_job()
+        await demo.rival_jobs()
         if webhook:
             await demo.mirror(webhook)
 
@@ -71,7 +74,7 @@ class _Demo:
     async def mirror(self, webhook: Json) -> None:
         client = self.client
         self.say("")
-        self.say("Act 4. The stock scheduler gets the same burst again, with no extender, but through our webhook.")
+        self.say("Act 5. The stock scheduler gets the same burst again, with no extender, but through our webhook.")
         metadata = {"name": MIRRORED, "namespace": MIRRORED}
         await client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": MIRRORED}})
         template = objects.template("cpus", objects.request(_CPU, _SIZE), namespace=MIRRORED)
@@ -118,7 +121,7 @@ class _Demo:
 
         async def at_rest() -> list[Json] | None:
             before = await self.client.all(kinds.POD, namespace)
-            if not all(pod["spec"].get("nodeName") or _REJECTED in sandbox_client.failure(pod) for pod in before):
+            if not all(map(_is_bound_or_rejected, before)):
                 return None
             await asyncio.sleep(_QUIET_SECONDS)
             after = await self.client.all(kinds.POD, namespace)
@@ -163,11 +166,9 @@ class _Demo:
         self.say(
             f"Act 3. {len(nodes)} nodes have {_GPUS} GPUs each, and {_NOTEBOOKS} low-priority notebooks take one each."
         )
-        devices = [objects.device(f"gpu-{n}") for n in range(_GPUS)]
         priority = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}}
         await client.create_all([priority | {"value": 1000}, objects.template("gpus", objects.request(_GPU, _GPUS))])
-        await client.create_all(objects.node(name, labels={"pool": "gpus"}) for name in nodes)
-        await client.create_all(objects.resource_slice(name, _GPU, devices) for name in nodes)
+        await client.create_all(_gpu_nodes("gpus", len(nodes)))
         where: Json = {"scheduler": OURS, "nodeSelector": {"pool": "gpus"}}
         notebooks = [f"notebook-{n}" for n in range(_NOTEBOOKS)]
         await client.create_all(objects.pod(name, templates=["gpu"], **where) for name in notebooks)
@@ -178,6 +179,43 @@ class _Demo:
             evicted: set[str] = set()
             pod = await until(partial(self._bound_once_victims_end, name, evicted), f"pod {name} to be bound")
             self.say(f"  {name} needs {_GPUS}, evicts {len(evicted)} notebooks, and gets {pod['spec']['nodeName']}.")
+
+    async def rival_jobs(self) -> None:
+        self.say("")
+        self.say(
+            f"Act 4. Each scheduler gets {_WORKERS + 1} nodes of {_GPUS} GPUs, and two jobs whose pods arrive in turn."
+        )
+        self.say(f"A job works only once all its {_WORKERS} pods run, and each pod needs a whole node.")
+        stock, ours = await asyncio.gather(self._submit_jobs(STOCK), self._submit_jobs(OURS))
+        await asyncio.gather(*map(self.client.bound, ours["a"]))
+        self.say(f"  The stock scheduler binds {await self._progress(stock)}. Each waits for the other for ever.")
+        self.say(f"  With dra-extender it binds {await self._progress(ours)}.")
+        for name in ours["a"]:
+            await self.client.set_status(await self.client.pod(name), {"phase": "Succeeded"})
+        await asyncio.gather(*map(self.client.bound, ours["b"]))
+        self.say(f"  Job a ends, and it binds {await self._progress({'b': ours['b']})}.")
+
+    async def _submit_jobs(self, scheduler: str) -> dict[str, list[str]]:
+        """Returns the names of each job's pods. A pod is made once the scheduler has tried the one before."""
+        pool = f"{scheduler}-jobs"
+        await self.client.create_all(_gpu_nodes(pool, _WORKERS + 1))
+        jobs: dict[str, list[str]] = {job: [] for job in _JOBS}
+        for n, job in product(range(_WORKERS), _JOBS):
+            where: Json = {"scheduler": scheduler, "nodeSelector": {"pool": pool}}
+            pod = objects.pod(name := f"{pool}-{job}-{n}", templates=["gpus"], **where)
+            pod["metadata"]["labels"] = {gang_declarations.LABEL: f"{pool}-{job}"}
+            pod["metadata"]["annotations"] = {gang_declarations.SIZE: str(_WORKERS)}
+            await self.client.create(pod)
+            await until(partial(self._was_tried, name), f"pod {name} to be tried")
+            jobs[job].append(name)
+        return jobs
+
+    async def _was_tried(self, name: str) -> bool:
+        return _is_bound_or_rejected(await self.client.pod(name))
+
+    async def _progress(self, jobs: dict[str, list[str]]) -> str:
+        bound = {pod["metadata"]["name"] for pod in await self.client.all(kinds.POD) if pod["spec"].get("nodeName")}
+        return " and ".join(f"{len(bound.intersection(pods))} of job {job}'s {len(pods)}" for job, pods in jobs.items())
 
     async def _bound_once_victims_end(self, name: str, evicted: set[str]) -> Json | None:
         """Plays the kubelet, which stops an evicted pod."""
@@ -201,11 +239,21 @@ def _nodes(scheduler: str) -> Iterator[Json]:
         yield objects.resource_slice(name, _CPU, [objects.device(f"cpudev{n:03}") for n in range(_CPUS)])
 
 
+def _gpu_nodes(pool: str, count: int) -> Iterator[Json]:
+    for name in (f"{pool}-{n}" for n in range(count)):
+        yield objects.node(name, labels={"pool": pool})
+        yield objects.resource_slice(name, _GPU, [objects.device(f"gpu-{n}") for n in range(_GPUS)])
+
+
 def _burst(scheduler: str, pool: str, namespace: str = "default") -> Iterator[Json]:
     where: Json = {"scheduler": scheduler, "namespace": namespace, "nodeSelector": {"pool": pool}}
     for n in range(_PODS):
         yield objects.pod(f"{pool}-claim-{n}", templates=["cpus"], **where)
         yield objects.pod(f"{pool}-plain-{n}", _SIZE, **where)
+
+
+def _is_bound_or_rejected(pod: Json) -> bool:
+    return bool(pod["spec"].get("nodeName")) or _REJECTED in sandbox_client.failure(pod)
 
 
 def _requested(pod: Json) -> int:
