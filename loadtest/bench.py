@@ -10,7 +10,20 @@ import click
 import orjson
 import psutil
 
-from loadtest import chart, files, latency, preemption, rig, scale, scheduling, throughput, waiting, webhook
+from loadtest import (
+    chart,
+    files,
+    gangs,
+    latency,
+    preemption,
+    rig,
+    scale,
+    scheduling,
+    throughput,
+    waiting,
+    wave,
+    webhook,
+)
 from loadtest.fill import measure as fill
 from loadtest.fill.trace import BadTrace
 from loadtest.generator import MIXED, SMALL
@@ -38,6 +51,10 @@ CASES = {
 FULL: Parts = {
     **{f"throughput-{name}": partial(throughput.measure, *case) for name, case in CASES.items()},
     "preemption": lambda: preemption.measure(5000, waiters=5000, repeats=5, rest_seconds=20),
+    "wave": lambda: wave.measure(300),
+    "gangs-starting": lambda: gangs.starting(512, repeats=3),
+    "gangs-preempting": lambda: gangs.preempting(500),
+    "gangs-resting": lambda: gangs.resting(500, gangs=100, seconds=60),
     "refusals": lambda: [scheduling.refusals(nodes, repeats=3) for nodes in (20, 200)],
     "waking": lambda: [scheduling.waking(nodes, pods=20) for nodes in (400, 5000)],
     "freeing": lambda: waiting.freeing(500, (500, 5000), frees=15, rest_seconds=30),
@@ -51,6 +68,10 @@ TINY: Parts = {
     "throughput-mixed": lambda: throughput.measure(Case("Tiny", 12, 40, (NOOP, OURS, ALPHA), MIXED, 0.3), repeats=1),
     "throughput-usual": lambda: throughput.measure(Case("Tiny", 12, 40, (STOCK, USUAL)), repeats=1),
     "preemption": lambda: preemption.measure(6, waiters=5, repeats=1, rest_seconds=0.1),
+    "wave": lambda: wave.measure(3),
+    "gangs-starting": lambda: gangs.starting(3, repeats=1),
+    "gangs-preempting": lambda: gangs.preempting(3),
+    "gangs-resting": lambda: gangs.resting(6, gangs=2, seconds=0.1),
     "refusals": lambda: [scheduling.refusals(5, repeats=1)],
     "waking": lambda: [scheduling.waking(120, pods=2)],
     "freeing": lambda: waiting.freeing(2, (20,), frees=1, rest_seconds=0.1),
@@ -65,7 +86,7 @@ TINY: Parts = {
 @click.command()
 @click.option(
     "--only",
-    type=click.Choice(["throughput", *FULL, "fill", "fill-simulated", "fill-scheduled"]),
+    type=click.Choice(["throughput", "gangs", *FULL, "fill", "fill-simulated", "fill-scheduled"]),
     multiple=True,
     help="Run these parts, and keep the others' results.",
 )

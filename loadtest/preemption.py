@@ -3,7 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 
 import orjson
 
@@ -11,7 +12,7 @@ from extender.kube import api as calls
 from extender.sandbox import objects
 from extender.sandbox.client import Client
 from loadtest import generator, relist, waiting
-from loadtest import rig as rigs
+from loadtest.etcd import Etcd
 from loadtest.generator import GPU, Generator
 from loadtest.latency import Probes
 from loadtest.rig import Rig
@@ -33,12 +34,10 @@ def measure(nodes: int, waiters: int, repeats: int, rest_seconds: float) -> Json
     """Two pods fill each node's GPUs and CPUs. The stock scheduler preempts for the CPUs, and we for the GPUs."""
     cluster = Generator(nodes, types=(_NODE,))
     seconds: dict[str, list[float]] = {DEFAULT_SCHEDULER: [], _OURS: [], _ATTEMPT: []}
-    with Rig([*cluster.hardware(), *_holders(cluster), *_waiters(cluster, waiters)]) as rig:
+    with Rig([*cluster.hardware(), *holders(cluster), *_waiters(cluster, waiters)]) as rig:
         extender = rig.start_ours(ALL_ON, "--scheduler-name=dra-extender", f"--scheduler-name={_PROFILE}")
-        waiting.until_idle(extender)
-        before = rigs.processor_seconds(extender.process)
-        time.sleep(rest_seconds)
-        rest = (rigs.processor_seconds(extender.process) - before) / rest_seconds
+        waiting.until_idle(extender.process)
+        rest = waiting.share_of_core(extender, rest_seconds)
         rig.schedule_with(extender)
         rig.schedule_with(None, DEFAULT_SCHEDULER)
         asyncio.run(_race(rig, {name: [] for name in seconds}, range(1)))  # It also waits for the schedulers to start.
@@ -53,6 +52,7 @@ def measure(nodes: int, waiters: int, repeats: int, rest_seconds: float) -> Json
         "secondsToFirstEviction": {name: spread(values) for name, values in seconds.items()},
         "oursToStock": spread([ours / stock for stock, ours, _ in zip(*seconds.values(), strict=True)]),
         "attemptToStock": spread([attempt / stock for stock, _, attempt in zip(*seconds.values(), strict=True)]),
+        "oursToAttempt": spread([ours / attempt for _, ours, attempt in zip(*seconds.values(), strict=True)]),
         "filters": filters,
     }
 
@@ -88,15 +88,45 @@ async def _race(rig: Rig, seconds: dict[str, list[float]], turns: range) -> None
             await asyncio.sleep(1)
 
 
-def _holders(cluster: Generator) -> Iterator[Json]:
-    for node, turn in ((node, turn) for node in cluster.names for turn in range(2)):
+def holders(cluster: Generator, per_node: int = 2, grace: int = 3600) -> Iterator[Json]:
+    """Running pods, each after its claim, that share out every node's GPUs and nearly all its CPUs."""
+    gpus = _NODE.gpus // per_node
+    for node, turn in ((node, turn) for node in cluster.names for turn in range(per_node)):
         claim, pod = cluster.filler(node, turn, 1, claims=True)
-        pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] = str(_NODE.cpus // 2 - 1)
-        pod["spec"]["terminationGracePeriodSeconds"] = 3600
-        claim["spec"]["devices"]["requests"] = [objects.request(GPU, 4)]
-        results = [{"request": "r", "driver": GPU, "pool": node, "device": f"gpu-{4 * turn + n}"} for n in range(4)]
+        pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] = str(_NODE.cpus // per_node - 1)
+        pod["spec"]["terminationGracePeriodSeconds"] = grace
+        claim["spec"]["devices"]["requests"] = [objects.request(GPU, gpus)]
+        results = [
+            {"request": "r", "driver": GPU, "pool": node, "device": f"gpu-{gpus * turn + n}"} for n in range(gpus)
+        ]
         claim["status"]["allocation"]["devices"]["results"] = results
         yield from (claim, pod)
+
+
+def gpu_pod(cluster: Generator, name: str, gpus: int, priority: int) -> list[Json]:
+    """A pending pod, after its claim."""
+    pod = objects.pod(name, 1, claims=[name], priority=priority) | {"status": {"phase": "Pending"}}
+    return [cluster.stamped(objects.claim(name, objects.request(GPU, gpus))), cluster.stamped(pod)]
+
+
+@asynccontextmanager
+async def claims_following_pods(rig: Rig, made: list[Json]) -> AsyncIterator[list[float]]:
+    """Frees the claim of each of these holders once it has gone, as no controller does. Gives the times."""
+    claims = {obj["metadata"]["name"]: obj for obj in made if obj["kind"] == "ResourceClaim"}
+    store, where, ended = Etcd(rig.etcd_url), "/api/v1/namespaces/fillers/pods", list[float]()
+
+    async def follow(version: str) -> None:
+        async with api.lines(where, {"watch": "true", "resourceVersion": version}, 900) as lines:
+            async for event in (orjson.loads(line) async for line in lines):
+                if event["type"] == "DELETED":
+                    ended.append(time.monotonic())
+                    store.put([claims[event["object"]["metadata"]["name"]] | {"status": {}}])
+
+    async with calls.connect(str(rig.kubeconfig)) as api:
+        await api.post("/api/v1/namespaces", {"metadata": {"name": "fillers"}})
+        task = asyncio.create_task(follow((await api.get(where, {"limit": 1}))["metadata"]["resourceVersion"]))
+        yield ended
+        task.cancel()
 
 
 def _waiters(cluster: Generator, count: int) -> Iterator[Json]:

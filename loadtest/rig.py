@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import urllib.request
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import orjson
@@ -27,8 +27,8 @@ _START_SECONDS = 900
 class Rig(Sandbox):
     """It has no controller manager: claims are made ahead, and nothing else should use the processor."""
 
-    def __init__(self, objects: Iterable[Json], gates: str = generator.GATES) -> None:
-        super().__init__(VERSION, gates)
+    def __init__(self, objects: Iterable[Json], gates: str = generator.GATES, flags: Sequence[str] = ()) -> None:
+        super().__init__(VERSION, gates, flags)
         self._objects = objects
 
     def _start_etcd(self) -> None:

@@ -152,7 +152,7 @@ class _Run:
         rig.store.put(obj for obj in self.burst if obj["kind"] == "Pod" and not self.case.admitted)
         if start := _EXTENDERS.get(self.name):
             self._extender = self._extender or start(rig, ALL_ON if self.case.all_on else {})
-            waiting.until_idle(self._extender)
+            waiting.until_idle(self._extender.process)
             self.refused = -self._refusals()
             self._own["extender"] = self._extender.process
         if self.name in (USUAL, USUAL_UNSCORED):

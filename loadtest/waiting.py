@@ -1,5 +1,6 @@
 """What waiting pods cost the extender. No scheduler runs: its retries are filter calls like any other."""
 
+import math
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ import orjson
 
 from extender.sandbox import objects
 from extender.sandbox.plane import Extender
+from extender.sandbox.processes import Process
 from loadtest import generator, latency
 from loadtest import rig as rigs
 from loadtest.generator import CPU, Generator
@@ -35,7 +37,7 @@ def freeing(nodes: int, sizes: Sequence[int], frees: int, rest_seconds: float) -
             contenders.append((rig, rig.start_ours()))
         extenders = [extender for _, extender in contenders]
         for extender in extenders:
-            until_idle(extender)
+            until_idle(extender.process)
         before = [rigs.processor_seconds(extender.process) for extender in extenders]
         time.sleep(rest_seconds)
         rest = [
@@ -81,15 +83,21 @@ def _waiting(cluster: Generator, pods: int) -> Iterator[Json]:
 def _free(rig: Rig, extender: Extender, filler: Iterable[Json]) -> float:
     before = rigs.processor_seconds(extender.process)
     rig.store.delete(filler)
-    until_idle(extender)
+    until_idle(extender.process)
     return rigs.processor_seconds(extender.process) - before
 
 
-def until_idle(extender: Extender) -> None:
-    before = 0.0
-    while (used := rigs.processor_seconds(extender.process)) - before > _IDLE * _SETTLE_SECONDS:
+def until_idle(process: Process, seconds: float = _SETTLE_SECONDS) -> None:
+    before = -math.inf
+    while (used := rigs.processor_seconds(process)) - before > _IDLE * seconds:
         before = used
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(seconds)
+
+
+def share_of_core(extender: Extender, seconds: float) -> float:
+    before = rigs.processor_seconds(extender.process)
+    time.sleep(seconds)
+    return (rigs.processor_seconds(extender.process) - before) / seconds
 
 
 def _with_own_shape(cluster: Generator, index: int) -> list[Json]:

@@ -45,7 +45,7 @@ class PendingController:
     evictions: dict[Hashable, asyncio.Task[None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._api, self._searches = self.executor.api, Searches(self.pending)
+        self._api, self._searches = self.executor.api, Searches(self.pending, self.executor.metrics.planning)
         self._slots = asyncio.Semaphore(_PLANS_AT_ONCE)
 
     def loop(self) -> ControllerLoop[Due]:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
+from prometheus_client import Histogram
+
 from extender import pacing
 from extender.queue.pending import Due, PendingWorkloads
 from extender.queue.signatures import SignatureGroup
@@ -24,7 +26,8 @@ _MAX_GANG_REST_SECONDS = 10
 class Searches:
     """Each method takes the workload as the cache has it at that moment."""
 
-    def __init__(self, pending: PendingWorkloads) -> None:
+    def __init__(self, pending: PendingWorkloads, duration: Histogram) -> None:
+        self._duration = duration
         self._pending, self._cluster, self._clock = pending, pending.cluster, pending.clock
         self._gangs_rest_until, self._spent_on_gangs = -math.inf, 0.0
         pending.round_begun.add(self._begin_round)
@@ -58,7 +61,8 @@ class Searches:
             self._pending.regroup(key)
             group = self._pending.groups.of(key)
         try:
-            plan = await self._run(queued, workload, lambda turn: self._find(turn, changed, group))
+            with self._duration.time():
+                plan = await self._run(queued, workload, lambda turn: self._find(turn, changed, group))
         except OutOfTime:
             queued.changed = union(queued.changed, changed)
             raise

@@ -77,6 +77,9 @@ class Metrics(ProcessMetrics):
         self.wasted_evictions = self._counter("wasted_evictions", "Victims whose room their preemptor did not get.")
         self.moves = self._counter("moves", "Pods that consolidation evicted.")
         self.failed_barriers = self._counter("gang_barriers_failed", "Times that a gang's binds were all refused.")
+        self.planning = Histogram(
+            "planning_seconds", "Time of a search for room or victims.", namespace=PREFIX, registry=self.registry
+        )
         self.gang_wait = Histogram(
             "gang_wait_seconds",
             "Time from a gang being queued until it is bound.",

@@ -1,0 +1,64 @@
+"""As many urgent pods at once as there are full nodes, and how long a plain pod waits meanwhile."""
+
+import asyncio
+import time
+
+from extender.kube import api as calls
+from extender.sandbox import objects
+from extender.sandbox.client import Client
+from loadtest import generator, preemption, scheduling, waiting
+from loadtest.generator import Generator
+from loadtest.rig import Rig
+from loadtest.scheduling import spread
+from loadtest.throughput import ALL_ON, OURS, STOCK
+from policy.model import kinds
+from policy.model.fields import Json
+
+_NODE = generator.LARGE[2]
+_PER_NODE = 4
+_PAUSE_SECONDS = 1
+
+
+def measure(nodes: int) -> Json:
+    """Each urgent pod needs one victim's room: its CPUs from the stock scheduler, or its two GPUs from us."""
+    return {"nodes": nodes} | {name: _wave(nodes, name == OURS) for name in (STOCK, OURS)}
+
+
+def _wave(nodes: int, with_us: bool) -> Json:
+    cluster = Generator(nodes, types=(_NODE,))
+    holders = list(preemption.holders(cluster, _PER_NODE, grace=0))
+    urgent = [preemption.gpu_pod(cluster, f"urgent-{n}", _NODE.gpus // _PER_NODE, 9) for n in range(nodes)]
+    if not with_us:
+        cpus = _NODE.cpus // _PER_NODE - 1
+        urgent = [[cluster.stamped(objects.pod(f"urgent-{n}", cpus, priority=9))] for n in range(nodes)]
+    with Rig([*cluster.hardware(), *holders]) as rig:
+        extender = rig.start_ours(ALL_ON, "--scheduler-name=dra-extender") if with_us else None
+        waiting.until_idle(rig.schedule_with(extender), seconds=2)
+        return asyncio.run(_race(rig, holders, urgent))
+
+
+async def _race(rig: Rig, holders: list[Json], urgent: list[list[Json]]) -> Json:
+    async with calls.connect(str(rig.kubeconfig)) as api, preemption.claims_following_pods(rig, holders) as ended:
+        client, waits = Client(api), list[float]()
+        await api.post("/api/v1/namespaces", {"metadata": {"name": "plain"}})
+
+        async def probe() -> None:
+            name, began = f"plain-{len(waits)}", time.monotonic()
+            await client.create(objects.pod(name, "1m", namespace="plain"))
+            while not (await client.get(kinds.POD, name, "plain"))["spec"].get("nodeName"):
+                await asyncio.sleep(0.1)
+            waits.append(time.monotonic() - began)
+
+        async def all_bound() -> float:
+            async with scheduling.bindings(rig, len(urgent)) as landings:
+                began = time.monotonic()
+                await asyncio.to_thread(rig.store.put, [obj for made in urgent for obj in made])
+                async for _ in landings:
+                    pass
+            return time.monotonic() - began
+
+        wave = asyncio.create_task(all_bound())
+        while not (waits and wave.done()):
+            await asyncio.sleep(_PAUSE_SECONDS)
+            await probe()
+        return {"seconds": await wave, "evictions": len(ended), "plainPodSeconds": spread(waits)}
