@@ -57,7 +57,9 @@ class _Review:
     def __init__(self, fits: Fits, workload: Workload, plan: Plan, others: Collection[Hold]) -> None:
         self._fits, self._planner, self._scenario, self._others = fits, fits.planner, fits.scenario, others
         self._priority = workload.priority
-        self._leaving = self._planner.holds.leaving(besides=workload.key).union(plan.victims)
+        # Another plan's victim may outrank us, and still be stopping when that plan has ended.
+        stopping = [uid for p in plan.placements for uid in p.awaited if uid in self._planner.state.terminating]
+        self._leaving = self._planner.holds.leaving(besides=workload.key).union(plan.victims, stopping)
         self._scenario.gives_way = self._gives_way
         self._later: Fits | None = None
 

@@ -59,6 +59,9 @@ def _records(queued: QueuedWorkload) -> dict[str, PlanRecord]:
     plan: Plan | None = phase.fallback if isinstance(phase, Nominated) else queued.plan
     if isinstance(phase, HoldingNodes):
         return {p.uid: PlanRecord(p.node, (), holds_node=True) for p in phase.plan.placements}
+    if isinstance(phase, Nominated) and not plan:  # The victims have gone, and their room is kept until the bind.
+        has_evicted = any(pod.record and not pod.record.holds_node for pod in queued.pods.values())
+        return {p.uid: PlanRecord(p.node, ()) for p in phase.plan.placements} if has_evicted else {}
     return {p.uid: PlanRecord(p.node, p.victims) for p in plan.placements} if plan and plan.victims else {}
 
 
@@ -72,7 +75,7 @@ def _nomination(
     if isinstance(phase, Nominated):
         if placement.uid in phase.requeued or placement.uid in phase.passed:
             return pod.nominated
-        # Only a change requeues the pod. Removing our condition is one; without that, we clear and set again.
+        # Only a change requeues the pod. Rewriting our condition is one; without that, we clear and set again.
         return "" if (pod.nominated, pod.record) == (placement.node, record) else placement.node
     # The scheduler would clear the nomination of a pod that lacks devices, and each write costs it a further attempt.
     lacks_devices = placement.node not in queued.feasible.nodes and bool(placement.pod_info.results)

@@ -150,7 +150,8 @@ async def test_a_fault_at_any_call_costs_no_further_victim_and_no_stall(call, fa
     for name in victims:
         sim.delete(name)
     await sim.run(1)
-    assert (await sim.attempt("high", "n1", "n2"), sim.plan("high")) == ([victims[0][:2]], "")
+    node = victims[0][:2]
+    assert (await sim.attempt("high", "n1", "n2"), sim.plan("high")) == ([node], f"node={node} victims=")
 
 
 async def test_only_the_node_being_cleared_is_called_resolvable(sim):
