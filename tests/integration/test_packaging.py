@@ -74,9 +74,10 @@ async def test_an_installed_copy_explains_serves_and_with_the_extra_runs_the_dem
     assert re.findall(r"(\d+)/16 .*OVERCOMMITTED +(\d+)/16", said) == [("32", "16")] * 10
     assert "Insufficient cpu, counting claims" in said
     assert re.findall(r"(?:pod|replacement) gets (\S+)\.", said) == ["gpu-0", "gpu-1"]
-    assert re.findall(r"(\d+)/16", said.partition("Act 4")[2]) == ["16"] * 10
+    assert re.findall(r"(\d+)/16", said.partition("Act 5")[2]) == ["16"] * 10
     assert "counts 320 CPUs. Its containers request 160." in said
     assert re.findall(r"evicts (\d) notebooks, and gets (\S+)\.", said) == [("0", "gpus-2"), ("2", "gpus-1")]
+    assert re.findall(r"(\d) of job (\w)'s 3", said) == [("2", "a"), ("2", "b"), ("3", "a"), ("0", "b"), ("3", "b")]
 
 
 def demo_until_ctrl_c(program, cwd, line, code):
