@@ -14,9 +14,10 @@ from policy.model import quantity
 from policy.model.fields import Json
 from policy.model.limits import Budget
 from policy.model.pods import Pod
-from policy.placement import budgets, node_info
-from policy.placement.node_info import PodInfo
+from policy.placement import budgets
 from policy.planning.workload import Member
+from policy.state import node_info
+from policy.state.node_info import PodInfo
 
 _MAX_ORDERS = 3
 
@@ -37,7 +38,7 @@ def check(cluster: Cluster, drained: list[str]) -> Json:
     """
     listed = cluster.ledger.node_infos
     choices = cache(lambda constraints: sum(constraints.admit(n.node) for n in listed.values()))
-    held = [pod_info for name in drained for pod_info in listed[name].holders.values()]
+    held = [pod_info for name in drained for pod_info in listed[name].pods.values()]
     held.sort(key=lambda pod_info: _order(pod_info, choices(pod_info.pod.constraints)))
     moving = [p for p in held if not (p.pod.attributes.daemon or p.pod.attributes.mirror or p.pod.terminating)]
     order = pods = [pod_info.pod for pod_info in moving]

@@ -8,13 +8,13 @@ from extender.analysis.inquiry import Inquiry
 from policy.model.fields import Json
 from policy.model.pods import Pod
 from policy.placement import in_tree_filters
-from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import ABOUT_DEVICES, OUR_SUMMARY, Reason, Verdict
 from policy.planning import consolidation, preemption, steps
 from policy.planning.plan import Plan, Shortfall
 from policy.planning.solver import Solver
 from policy.planning.victims import Victims
 from policy.planning.workload import Workload
+from policy.state.node_info import NodeInfo
 
 _DEFAULT_SCHEDULER = "default-scheduler"
 
@@ -87,7 +87,7 @@ class Preemptions:
             )
         if node not in self._open:
             return "the node is held for another pod"
-        lower = [p.pod for p in node_info.holders.values() if p.pod.attributes.priority < self._victims.below]
+        lower = [p.pod for p in node_info.pods.values() if p.pod.attributes.priority < self._victims.below]
         if not all(map(self._victims.may_go, lower)):
             anyone = self._victims._replace(
                 may_go=lambda other: not (other.attributes.mirror or other.attributes.daemon)

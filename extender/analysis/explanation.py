@@ -13,9 +13,9 @@ from policy.devices import forecast
 from policy.model import claim_statuses, features, quantity
 from policy.model.fields import Json
 from policy.model.pods import Pod
-from policy.placement.node_info import NodeInfo, PodInfo
 from policy.placement.verdict import PodCost, Reason, Verdict
 from policy.planning.workload import Member
+from policy.state.node_info import NodeInfo, PodInfo
 
 _DOUBTS = {
     forecast.SELECTOR: "a selector cannot be evaluated",
@@ -106,7 +106,7 @@ def _meets_idle_device_bug(cluster: Cluster, cost: PodCost) -> bool:
 def _node(node_info: NodeInfo, verdict: Verdict) -> Json:
     cost = verdict.cost
     short = verdict.resource if verdict.reason is Reason.INSUFFICIENT else ""
-    holders = sorted(node_info.holders.values(), key=lambda h: (-h.total.get(short or "cpu", 0), str(h.pod)))
+    holders = sorted(node_info.pods.values(), key=lambda h: (-h.total.get(short or "cpu", 0), str(h.pod)))
     return {
         "name": node_info.node.name,
         "fits": verdict.reason is None,

@@ -18,13 +18,13 @@ from policy.model.pods import EXTENDED, ClaimRef, Pod, seconds
 from policy.model.requests import ClaimSpec
 from policy.placement import demand, in_tree_filters
 from policy.placement.evaluator import Evaluator, never
-from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import PodCost, Verdict
 from policy.planning import domains, steps, workload
 from policy.planning.fit import Fit
 from policy.planning.plan import Placement, Plan
 from policy.planning.solver import Limits, Solver
 from policy.planning.workload import Member, Workload
+from policy.state.node_info import NodeInfo
 from policy.state.scenario import Scenario
 
 RULED_OUT = "ruled out by the pod's selector, affinity or tolerations"

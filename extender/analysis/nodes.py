@@ -11,7 +11,7 @@ from policy.devices.allocator import MAX_DEVICES_PER_CLAIM, NodeDevices
 from policy.devices.shares import CardShare
 from policy.model import kinds, quantity
 from policy.model.fields import Json
-from policy.placement.node_info import NodeInfo
+from policy.state.node_info import NodeInfo
 
 PARTS = ("allocatable", "requested", "claimed", "free")
 _ANYONE = kinds.POD.parse({"metadata": {"name": "-"}, "spec": {"priority": -(2**31)}})
@@ -44,7 +44,7 @@ def describe(node_info: NodeInfo) -> Json:
     return _totals(node_info.node.name, [node_info]) | {
         "cordoned": node_info.node.is_cordoned,
         "closed": sorted(set(node_info.closed.values())),
-        "hiddenPods": sorted(str(pod_info.pod) for pod_info in node_info.holders.values() if pod_info.hidden),
+        "hiddenPods": sorted(str(pod_info.pod) for pod_info in node_info.pods.values() if pod_info.hidden),
     }
 
 
@@ -84,7 +84,7 @@ def _totals(name: str, node_infos: Sequence[NodeInfo]) -> Json:
         "name": name,
         "overcommitted": bool(over),
         "hidden": quantity.format_amounts({resource: amount for resource, amount in hidden.items() if amount}),
-        "pods": sum(len(node_info.holders) for node_info in node_infos),
+        "pods": sum(len(node_info.pods) for node_info in node_infos),
         "resources": resources,
         "devices": _devices(card_shares),
         "cards": {

@@ -9,9 +9,9 @@ from extender.analysis import inquiry as inquiries
 from extender.analysis.inquiry import Inquiry
 from policy.devices import forecast
 from policy.placement import in_tree_filters
-from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import Verdict
 from policy.planning.workload import Member
+from policy.state.node_info import NodeInfo
 
 MAX_PLACEMENTS = 5000
 """Pods with claims are placed one by one, and counting stops here, or at a pick that we cannot foresee."""

@@ -11,7 +11,7 @@ from policy.devices.supply import Supply
 from policy.model.claims import ClaimKey
 from policy.model.requests import Request
 from policy.placement.evaluator import never
-from policy.placement.node_info import NodeInfo
+from policy.state.node_info import NodeInfo
 
 NONE, WRONG_MODEL, TOO_FEW = "NoSuchDevices", "WrongModel", "TooFew"
 INCOMPLETE, TAKEN, BROKEN, NO_COMBINATION = "IncompletePool", "Taken", "Broken", "NoCombination"

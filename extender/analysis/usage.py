@@ -9,7 +9,7 @@ from policy.devices import shares
 from policy.model import matching, quantity
 from policy.model.fields import Json
 from policy.model.matching import Selector
-from policy.placement.node_info import PodInfo
+from policy.state.node_info import PodInfo
 
 
 def by_namespace(cluster: Cluster, wanted: Collection[str], selector: Selector) -> list[Json]:

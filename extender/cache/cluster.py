@@ -34,8 +34,8 @@ from policy.model.requests import Template
 from policy.model.slices import DeviceId, Slice
 from policy.model.volumes import StorageClass, Volume, VolumeClaim
 from policy.placement import demand
-from policy.placement.node_info import PodInfo
 from policy.state.cluster_state import ClusterState, Storage
+from policy.state.node_info import PodInfo
 
 EVERY_NAMESPACE = ""
 
@@ -195,7 +195,7 @@ class Cluster:
     def drop_all_but(self, node: str, running: Collection[str], version: int) -> None:
         """Drops the pods that a fresh list of the node, at this resourceVersion, shows to have ended."""
         node_info = self.ledger.node_infos.get(node)
-        for uid in list(node_info.holders) if node_info else ():
+        for uid in list(node_info.pods) if node_info else ():
             cached = self.pods.items.get(uid)
             if uid not in running and cached and cached.node and cached.version <= version:
                 self.pods.drop(uid)

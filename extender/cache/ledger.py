@@ -11,7 +11,7 @@ from policy.config.settings import Policy
 from policy.devices.allocator import NodeDevices
 from policy.model.nodes import Node
 from policy.model.topology import PodTerm
-from policy.placement.node_info import NodeInfo, PodInfo
+from policy.state.node_info import NodeInfo, PodInfo
 
 
 class _DeviceLayout:
@@ -134,7 +134,7 @@ class Ledger:
         self._attach_devices(node_info)
         known = self._node_infos.get(node.name)
         node_info.closed = known.closed if known else {}
-        return node_info.copy(plus=known.holders.values() if known else ())
+        return node_info.copy(plus=known.pods.values() if known else ())
 
     def _reached(self, nodes: Iterable[str]) -> Sequence[NodeInfo]:
         if ANYWHERE in nodes:
@@ -158,7 +158,7 @@ class Ledger:
         return NodeInfo(node, self._policy.reserve, self._policy.scoring)
 
     def _forget_if_empty(self, name: str) -> None:
-        if name not in self._listed and not (self._node_infos[name].holders or self._node_infos[name].closed):
+        if name not in self._listed and not (self._node_infos[name].pods or self._node_infos[name].closed):
             self._dirty.discard(self._node_infos.pop(name))
 
 

@@ -11,9 +11,9 @@ from policy.config.settings import Policy
 from policy.model.claims import Claim, ClaimKey
 from policy.model.pods import EXTENDED, Pod
 from policy.placement import scoring
-from policy.placement.node_info import NodeInfo
 from policy.placement.packing import WINDOW, Packer
 from policy.placement.verdict import Verdict
+from policy.state.node_info import NodeInfo
 
 IN_FLIGHT_SECONDS = 60
 """An attempt can fail without any event, so a pod that is not bound by then no longer counts where we sent it."""

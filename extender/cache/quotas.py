@@ -12,7 +12,7 @@ from policy.model.claims import ClaimKey
 from policy.model.limits import Quota
 from policy.model.pods import Pod
 from policy.model.quantity import Amounts
-from policy.placement.node_info import PodInfo
+from policy.state.node_info import PodInfo
 
 
 @dataclass(slots=True)

@@ -55,7 +55,7 @@ class UnlistedDevices:
     def on(self, node: str) -> tuple[SliceInfo, ...]:
         if not (self._unlisted and (node_info := self._ledger.node_infos.get(node))):
             return ()
-        keys = {key for pod_info in node_info.holders.values() for key in pod_info.pod.claim_keys()}
+        keys = {key for pod_info in node_info.pods.values() for key in pod_info.pod.claim_keys()}
         found = {s.source.name: s for key in sorted(keys & self._unlisted.keys()) for s in self._slices(key, node)}
         return tuple(found.values())
 

@@ -13,7 +13,7 @@ from policy.model import pods
 from policy.model.claims import ClaimKey
 from policy.model.gangs import GangKey
 from policy.model.quantity import NANO
-from policy.placement.node_info import NodeInfo
+from policy.state.node_info import NodeInfo
 
 RUN_OUT = {"cpu": NANO, "memory": 2**30 * NANO, "pods": NANO}
 """A node with less than this free has run out."""

@@ -23,7 +23,7 @@ from policy.devices.eviction import Stay
 from policy.model import quantity
 from policy.model.pods import Pod
 from policy.model.quantity import NANO
-from policy.placement.node_info import NodeInfo
+from policy.state.node_info import NodeInfo
 
 _SAMPLES_PER_STEP = 200
 

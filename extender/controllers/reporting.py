@@ -66,7 +66,7 @@ class Reporter:
         own, (node_info,) = pod.attributes, self.pending.evaluators.as_seen_by(pod, [node_info])
         takers = [
             other
-            for other in (pod_info.pod for pod_info in node_info.holders.values())
+            for other in (pod_info.pod for pod_info in node_info.pods.values())
             if other.attributes.priority > own.priority or other.attributes.scheduler != own.scheduler
         ]
         if not (taker := max(takers, key=lambda other: other.created, default=None)):

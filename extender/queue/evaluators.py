@@ -17,11 +17,11 @@ from policy.placement import demand, scoring
 from policy.placement.estimator import CostEstimator, PricingInputs
 from policy.placement.evaluator import Evaluator, never
 from policy.placement.forecast_cache import ForecastCache, NewClaims
-from policy.placement.node_info import NodeInfo, PodInfo
 from policy.placement.verdict import Verdict
 from policy.planning.held_room import HeldRoom
 from policy.planning.planner import Planner
 from policy.state.holds import Holds
+from policy.state.node_info import NodeInfo, PodInfo
 
 MAX_ESTIMATORS = 128
 FORECAST_SECONDS = 0.05
@@ -104,7 +104,7 @@ class Evaluators:
         """The nodes as this pod finds them: with others' holds, without itself and, for a daemon, the reserve."""
         daemon = pod.attributes.daemon and bool(self.cluster.policy.reserve)
         if daemon or pod.uid in self.cluster.ledger.pod_infos:
-            node_infos = [n.copy((), n.holders.keys() & {pod.uid}, daemon) for n in node_infos]
+            node_infos = [n.copy((), n.pods.keys() & {pod.uid}, daemon) for n in node_infos]
         return [self._holds.as_seen_by(pod, n, last_choices) for n in node_infos] if self._holds else node_infos
 
     def are_picks_alike(self, claims: Sequence[Claim], node: str) -> bool:

@@ -72,7 +72,7 @@ class ForeignNominations:
         if not (nomination := self._by_pod.get(uid)):
             return
         node_info, now = self._cluster.ledger.node_infos.get(nomination.node), self._evaluators.clock()
-        clearing = node_info and any(pod_info.pod.terminating for pod_info in node_info.holders.values())
+        clearing = node_info and any(pod_info.pod.terminating for pod_info in node_info.pods.values())
         if now >= nomination.lapses_at and not clearing:
             nomination.lapses_at = -math.inf
         pod = self._cluster.pods.items.get(str(uid)) if node_info and nomination.lapses_at > -math.inf else None

@@ -19,8 +19,8 @@ from policy.model import quantity
 from policy.model.caches import BoundedDict
 from policy.model.pods import Pod
 from policy.model.quantity import Amounts
-from policy.placement.node_info import NodeInfo, Scoring
 from policy.placement.verdict import Reason, Verdict
+from policy.state.node_info import NodeInfo, Scoring
 
 WAIT_SECONDS = 0.1
 MAX_REMEMBERED = 64

@@ -18,7 +18,6 @@ from extender.queue.signatures import Place, SchedulingSignature, SignatureGroup
 from extender.queue.workloads import NodeRule, Workloads
 from policy.model.pending import PlanRecord
 from policy.model.pods import Pod
-from policy.placement.node_info import PodInfo
 from policy.planning.plan import Plan
 from policy.planning.workload import Workload, priority_of
 from policy.queue import writes
@@ -27,6 +26,7 @@ from policy.queue.phases import AwaitingVictims, HoldingNodes, Nominated, Phase,
 from policy.queue.queued import Nodes, QueuedWorkload, union
 from policy.queue.reports import Report
 from policy.state.holds import Hold, Holds
+from policy.state.node_info import PodInfo
 
 MAX_WORKLOADS = 20_000
 """Further pods are left to the scheduler's own retries. Gangs are always taken, as nobody else would start them."""

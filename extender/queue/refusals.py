@@ -10,8 +10,8 @@ from cachetools import LRUCache
 from extender.cache.cluster import Cluster
 from policy.model.claims import Claim
 from policy.model.pods import Pod
-from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import Outcomes, Reason, Verdict
+from policy.state.node_info import NodeInfo
 
 MAX_PODS = 10_000
 MAX_PER_POD = 256

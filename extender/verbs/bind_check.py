@@ -16,8 +16,8 @@ from policy.model.claims import Claim
 from policy.model.pods import Pod
 from policy.model.slices import DeviceId
 from policy.placement import verdict as verdicts
-from policy.placement.node_info import NodeInfo, PodInfo
 from policy.placement.verdict import Outcomes, Reason, Verdict
+from policy.state.node_info import NodeInfo, PodInfo
 
 _RIVAL_SECONDS = 0.3
 

@@ -13,9 +13,9 @@ from extender.verbs.context import Context
 from extender.verbs.wire import ExtenderArgs
 from policy.model.claims import Claim
 from policy.model.fields import Json
-from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import UNKNOWN_NODE, Reason, summary_of
 from policy.queue.phases import AwaitingVictims, Evicting
+from policy.state.node_info import NodeInfo
 
 _REUSE_SECONDS = 0.25
 

@@ -15,7 +15,7 @@ from policy.devices.rules import Rule
 from policy.model import documents, resource_mappings
 from policy.model.fields import Malformed
 from policy.model.quantity import Amounts
-from policy.placement.node_info import Scoring
+from policy.state.node_info import Scoring
 
 MAX_BYTES = 2**20
 """What a ConfigMap holds."""

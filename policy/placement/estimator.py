@@ -15,9 +15,9 @@ from policy.model.pods import EXTENDED
 from policy.placement import forecast_cache, pricing, verdict
 from policy.placement.demand import ClaimUse, Demand
 from policy.placement.forecast_cache import ForecastCache, NodeForecast
-from policy.placement.node_info import NodeInfo
 from policy.placement.pricing import ClaimDevices
 from policy.placement.verdict import Outcomes, Reason, Verdict
+from policy.state.node_info import NodeInfo
 
 _NOTHING_NEW = NodeForecast((), (), ((),))
 

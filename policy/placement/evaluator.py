@@ -7,8 +7,8 @@ from policy.accounting.quota import QuotaLine
 from policy.devices.pools import Expired, OutOfTime
 from policy.placement import verdict
 from policy.placement.estimator import CostEstimator
-from policy.placement.node_info import NodeInfo
 from policy.placement.verdict import Outcomes, Reason, Verdict
+from policy.state.node_info import NodeInfo
 
 
 def never() -> bool:

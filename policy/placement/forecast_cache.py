@@ -14,7 +14,7 @@ from policy.devices.supply import Supply
 from policy.model.caches import BoundedDict
 from policy.model.classes import DeviceClass
 from policy.model.requests import MAX_ALTERNATIVES, ClaimSpec, Request
-from policy.placement.node_info import NodeInfo
+from policy.state.node_info import NodeInfo
 
 MAX_REMEMBERED = 20_000
 

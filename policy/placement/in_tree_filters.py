@@ -12,7 +12,7 @@ from policy.model.nodes import Node
 from policy.model.pods import Pod, PodAttributes
 from policy.model.topology import PodTerm, Spread
 from policy.placement import volume_filters
-from policy.placement.node_info import NodeInfo, PodInfo
+from policy.state.node_info import NodeInfo, PodInfo
 from policy.state.scenario import Scenario
 
 PORTS, SPREAD, AFFINITY, FEATURES = "NodePorts", "PodTopologySpread", "InterPodAffinity", "NodeDeclaredFeatures"
@@ -106,7 +106,7 @@ class InTreeFilters:
                 if self._is_domain(spread, node_info.node):  # An empty domain counts too.
                     counts = self._counts.setdefault((index, spread.topology_key), Counter())
                     counts[node_info.node.labels[spread.topology_key]] += 0
-            for pod_info in node_info.holders.values():
+            for pod_info in node_info.pods.values():
                 if rules := self._rules_of(pod_info.pod):
                     self._count(pod_info, rules, 1)
             yield
@@ -170,7 +170,7 @@ class InTreeFilters:
         return tolerated and (not spread.honors_affinity or constraints.select(node))
 
     def _has_port_taken(self, node_info: NodeInfo) -> bool:
-        taken = [port for pod_info in node_info.holders.values() for port in pod_info.pod.attributes.ports]
+        taken = [port for pod_info in node_info.pods.values() for port in pod_info.pod.attributes.ports]
         return any(port.conflicts_with(other) for port in self._pod.attributes.ports for other in taken)
 
     def _keeps_spread(self, index: int, node: Node) -> bool:

@@ -11,9 +11,9 @@ from policy.model.claims import ClaimKey, DeviceResult
 from policy.model.nodes import Node
 from policy.model.quantity import MILLI, NANO, Amounts
 from policy.model.slices import Capacity
-from policy.placement.node_info import NodeInfo
 from policy.placement.pod_mix import WHOLE
 from policy.placement.verdict import PodCost
+from policy.state.node_info import NodeInfo
 
 _MIB = 2**20 * NANO
 _MODEL_WORDS = ("model", "product")
@@ -107,8 +107,8 @@ def read(node_info: NodeInfo, hardware: tuple[Hardware, ...], arrivals: Collecti
     if not hardware:
         return _node_cards((), 0, 0, avoided)
     node_devices, drivers = node_info.node_devices, [own.driver for own in hardware]
-    unseen = [pod_info for pod_info in node_info.holders.values() if pod_info.results]
-    arriving = [arrival for arrival in arrivals if arrival.uid not in node_info.holders]
+    unseen = [pod_info for pod_info in node_info.pods.values() if pod_info.results]
+    arriving = [arrival for arrival in arrivals if arrival.uid not in node_info.pods]
     pools = {slice_info.pool for slice_info in node_devices.slice_infos} if unseen or arriving else ()
     allocated = {use.claim for pool in pools for uses in pool.uses.values() for use in uses} - node_devices.released
     if unseen:

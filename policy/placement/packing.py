@@ -10,10 +10,10 @@ from policy.model.pods import Pod
 from policy.model.quantity import Amounts
 from policy.placement import node_cards, wishes
 from policy.placement.node_cards import Arrival, Hardware, Need, NodeCards
-from policy.placement.node_info import TOP_SCORE, NodeInfo
 from policy.placement.pod_mix import PodKind, PodMix, Worth
 from policy.placement.verdict import Verdict
 from policy.placement.wishes import SentPod
+from policy.state.node_info import TOP_SCORE, NodeInfo
 
 WINDOW = 500
 """The mix is that of so many pods: the last that got devices."""

@@ -9,9 +9,10 @@ from policy.devices.allocator import AllocatedDevice
 from policy.model import matching
 from policy.model.pod_resources import PodResources
 from policy.model.quantity import NANO
-from policy.placement import node_info, verdict
+from policy.placement import verdict
 from policy.placement.demand import ClaimUse
 from policy.placement.verdict import PodCost, Reason, Verdict
+from policy.state import node_info
 
 _UNALLOCATED = ("", "")
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from operator import attrgetter
 
-from policy.placement.node_info import TOP_SCORE, NodeInfo, Scale, Scoring
 from policy.placement.packing import Packer
 from policy.placement.verdict import PodCost, Verdict
+from policy.state.node_info import TOP_SCORE, NodeInfo, Scale, Scoring
 
 _SCALE = attrgetter("scale")
 _RANGE = frozenset(range(TOP_SCORE + 1))

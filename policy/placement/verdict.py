@@ -10,7 +10,7 @@ from policy.devices.allocator import AllocatedDevice
 from policy.model import quantity
 from policy.model.claim_statuses import ClaimStatus
 from policy.model.quantity import NANO, Amounts
-from policy.placement.node_info import NodeInfo, Scale
+from policy.state.node_info import NodeInfo, Scale
 
 
 class Reason(StrEnum):

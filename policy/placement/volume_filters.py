@@ -12,8 +12,8 @@ from policy.model.nodes import Node
 from policy.model.pending import VolumeRef
 from policy.model.pods import Pod
 from policy.model.volumes import INLINE_DISK, ZONE_LABELS, VolumeClaim
-from policy.placement.node_info import NodeInfo
 from policy.state.cluster_state import Storage
+from policy.state.node_info import NodeInfo
 
 BINDING, ZONE, LIMITS, RESTRICTIONS = "VolumeBinding", "VolumeZone", "NodeVolumeLimits", "VolumeRestrictions"
 MEANINGS = {
@@ -103,7 +103,7 @@ class VolumeFilters:
     def _passes_limit(self, node_info: NodeInfo) -> bool:
         if not (limits := self._storage.attach_limits.get(node_info.node.name)):
             return False
-        attached = self._by_driver(pod_info.pod for pod_info in node_info.holders.values())
+        attached = self._by_driver(pod_info.pod for pod_info in node_info.pods.values())
         return any(
             driver in limits and len(attached.get(driver, set()) | own) > limits[driver]
             for driver, own in self._own_by_driver.items()

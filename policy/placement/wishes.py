@@ -10,7 +10,7 @@ from policy.model import matching
 from policy.model.matching import Requirement
 from policy.model.pods import Pod, PodAttributes
 from policy.model.preferences import PodPreference, Preferences
-from policy.placement.node_info import NodeInfo
+from policy.state.node_info import NodeInfo
 
 _HOSTNAME = "kubernetes.io/hostname"
 _MAX_TERMS = 16
@@ -64,10 +64,10 @@ def _selected(
             unsure.update(nodes)
     keys: list[Hashable] = []
     for node_info in node_infos:
-        name, found = node_info.node.name, [info for info in node_info.holders.values() if selects(info.pod)]
+        name, found = node_info.node.name, [info for info in node_info.pods.values() if selects(info.pod)]
         if name in unsure or any(info.state == "held" or info.pod.terminating for info in found):
             keys.append(node_info)
         else:
-            pods = [info.pod for info in found] + [p for p in arriving.get(name, ()) if p.uid not in node_info.holders]
+            pods = [info.pod for info in found] + [p for p in arriving.get(name, ()) if p.uid not in node_info.pods]
             keys.append(tuple(sorted([pod.namespace for pod in pods])))
     return keys

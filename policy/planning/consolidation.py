@@ -6,8 +6,6 @@ from dataclasses import replace
 from policy.devices import eviction
 from policy.model import kinds
 from policy.model.pods import Pod, seconds
-from policy.placement import node_info
-from policy.placement.node_info import PodInfo
 from policy.planning import preemption
 from policy.planning.plan import Placement, Plan, Shortfall
 from policy.planning.planner import Planner
@@ -15,6 +13,8 @@ from policy.planning.solver import Limits, Solver
 from policy.planning.steps import Steps
 from policy.planning.victims import Victims
 from policy.planning.workload import Member, Workload, made_again
+from policy.state import node_info
+from policy.state.node_info import PodInfo
 
 _MAX_ATTEMPTS = 16
 

@@ -15,12 +15,12 @@ from policy.model.pods import EXTENDED, Pod
 from policy.placement import in_tree_filters
 from policy.placement.evaluator import Evaluator
 from policy.placement.in_tree_filters import InTreeFilters
-from policy.placement.node_info import NodeInfo, PodInfo
 from policy.placement.verdict import ABOUT_DEVICES, Outcomes, PodCost, Reason, Verdict
 from policy.placement.volume_filters import VolumeFilters
 from policy.planning.plan import Placement
 from policy.planning.planner import Planner
 from policy.planning.workload import Member
+from policy.state.node_info import NodeInfo, PodInfo
 from policy.state.scenario import Scenario
 
 

@@ -8,10 +8,10 @@ from policy.devices.pools import Expired
 from policy.model.claims import Claim, DeviceResult
 from policy.model.pods import Pod
 from policy.placement.evaluator import Evaluator
-from policy.placement.node_info import NodeInfo, PodInfo
 from policy.placement.verdict import ABOUT_DEVICES, Reason
 from policy.planning.planner import Planner
 from policy.state.holds import Hold
+from policy.state.node_info import NodeInfo, PodInfo
 from policy.state.scenario import Scenario
 
 

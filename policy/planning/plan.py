@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from policy.model.claims import Claim
 from policy.model.pods import Pod
-from policy.placement.node_info import PodInfo
 from policy.planning.workload import Member, Workload
+from policy.state.node_info import PodInfo
 
 PRIORITY_OFFSET = 2**31 + 1
 """Makes every priority positive, so that a further victim always makes a sum worse."""

@@ -10,11 +10,11 @@ from policy.devices.pools import Expired
 from policy.model.claims import Claim, ClaimKey
 from policy.model.pods import Pod
 from policy.placement.evaluator import Evaluator, never
-from policy.placement.node_info import NodeInfo, PodInfo
 from policy.placement.verdict import Verdict
 from policy.planning.workload import Workload
 from policy.state.cluster_state import ClusterState
 from policy.state.holds import Holds
+from policy.state.node_info import NodeInfo, PodInfo
 from policy.state.scenario import Scenario
 
 STUCK_SECONDS = 60

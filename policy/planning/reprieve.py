@@ -12,11 +12,11 @@ from policy.model.limits import Budget
 from policy.model.pods import Pod
 from policy.model.quantity import NANO
 from policy.placement import budgets
-from policy.placement.node_info import NodeInfo, PodInfo
 from policy.planning.fit import Fit, Misfit
 from policy.planning.plan import Placement, PreemptionCost
 from policy.planning.steps import Steps, step
 from policy.planning.victims import VictimUnit, VictimUnits
+from policy.state.node_info import NodeInfo, PodInfo
 
 _MAX_ORDERS = 4
 """How many orders of putting back are tried where it matters which devices come free, and not just how many."""
@@ -211,9 +211,7 @@ class Reprieve:
     def _amounts(self, node_info: NodeInfo, needs: Iterable[tuple[str, int]]) -> list[_Lack]:
         """A resource that the node does not list is either served by DRA, or beyond any eviction."""
         return [
-            _Lack(
-                short, [(frozenset([uid]), _share(p, name)) for uid, p in node_info.holders.items() if _share(p, name)]
-            )
+            _Lack(short, [(frozenset([uid]), _share(p, name)) for uid, p in node_info.pods.items() if _share(p, name)])
             for name, amount in needs
             if node_info.node.allocatable.get(name) and (short := amount - node_info.free[name]) > 0
         ]
@@ -260,7 +258,7 @@ class Reprieve:
             {use.claim for pool in pools for uses in pool.uses.values() for use in uses} if self._fit.claims else ()
         )
         elsewhere = {holder.pod.uid for claim in claims for holder in scenario.holders_of(claim) or ()}
-        return (node_info.holders.keys() | elsewhere) - scenario.removed.keys()
+        return (node_info.pods.keys() | elsewhere) - scenario.removed.keys()
 
 
 def _share(pod_info: PodInfo, resource: str) -> int:

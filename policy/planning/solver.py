@@ -9,7 +9,6 @@ from typing import NamedTuple
 from policy.model.limits import Budget
 from policy.model.pods import Pod
 from policy.placement import budgets
-from policy.placement.node_info import NodeInfo
 from policy.planning import domains, sparing
 from policy.planning.fit import Fit, Fits, Misfit, Obstacle
 from policy.planning.plan import FREE, Placement, Plan, PreemptionCost, Shortfall
@@ -19,6 +18,7 @@ from policy.planning.steps import Steps, step
 from policy.planning.survey import Candidate, Survey
 from policy.planning.victims import Victims, VictimUnit, VictimUnits
 from policy.planning.workload import Member, Workload
+from policy.state.node_info import NodeInfo
 from policy.state.scenario import Scenario
 
 _LEAST_COMPARED = 100

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from policy.accounting import footprint
 from policy.devices.supply import Supply
-from policy.placement import node_info as node_infos
-from policy.placement.node_info import NodeInfo, PodInfo
 from policy.placement.verdict import ABOUT_DEVICES, Reason, Verdict
 from policy.planning.fit import Fit
 from policy.planning.plan import FREE, PreemptionCost
 from policy.planning.steps import Steps, each, step
 from policy.planning.victims import Victims
+from policy.state import node_info as node_infos
+from policy.state.node_info import NodeInfo, PodInfo
 
 _NODES_PER_STEP = 200
 
@@ -110,7 +110,7 @@ class Survey:
         """The cost of as few victims as could be enough, each as cheap as the cheapest pod that is in the way."""
         scenario, supply = self._fit.scenario, self._full[name]
         placed, node_info = scenario.state.pod_infos, scenario.state.nodes().get(name)
-        in_the_way: Collection[PodInfo] = node_info.holders.values() if node_info else ()
+        in_the_way: Collection[PodInfo] = node_info.pods.values() if node_info else ()
         fewest = 1
         if supply and len(supply.taken) >= supply.lacking:
             claims = Counter(supply.taken)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from policy.devices.pools import DeviceInfo
 from policy.model.gangs import Gang, GangKey
 from policy.model.pods import Pod
-from policy.placement.node_info import PodInfo
 from policy.planning.plan import PRIORITY_OFFSET, PreemptionCost
 from policy.planning.workload import priority_of
 from policy.state.cluster_state import ClusterState
+from policy.state.node_info import PodInfo
 from policy.state.scenario import Scenario
 
 

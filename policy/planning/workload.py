@@ -7,8 +7,8 @@ from typing import NamedTuple
 from policy.model.claims import Claim
 from policy.model.gangs import Gang
 from policy.model.pods import EXTENDED, Pod
-from policy.placement.node_info import PodInfo
 from policy.state.cluster_state import ClusterState
+from policy.state.node_info import PodInfo
 from policy.state.scenario import Scenario
 
 

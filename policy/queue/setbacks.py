@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from policy.model.quantity import Amounts
-from policy.placement.node_info import NodeInfo
 from policy.queue import backoff
+from policy.state.node_info import NodeInfo
 
 MAX_STRIKES = 3
 MAX_LOSSES = 2

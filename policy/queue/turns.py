@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from policy.config.settings import Policy
 from policy.model.pods import seconds
-from policy.placement.node_info import NodeInfo
 from policy.planning import consolidation, preemption, starvation
 from policy.planning.plan import Plan, Shortfall
 from policy.planning.planner import STUCK_SECONDS, Planner
@@ -17,6 +16,7 @@ from policy.planning.workload import Workload
 from policy.queue import reports, setbacks
 from policy.queue.phases import AwaitingVictims, Evicting, HoldingNodes, Nominated, Unschedulable
 from policy.queue.queued import NO_NODES, NOMINATED_SECONDS, RECHECK_SECONDS, Nodes, QueuedWorkload
+from policy.state.node_info import NodeInfo
 
 _LEAST_HOLD_SECONDS = 60
 """A hold on whole nodes gets at least this long to show progress."""
@@ -209,7 +209,7 @@ class Turn:
         ):
             queued.give_up(self.now)
             return
-        left = sum(len(nodes[node].holders) for node in phase.plan.nodes)
+        left = sum(len(nodes[node].pods) for node in phase.plan.nodes)
         if phase.pods_left is not None and left >= phase.pods_left:
             if self.now < phase.until:
                 return

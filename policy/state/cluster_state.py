@@ -14,7 +14,7 @@ from policy.model.pods import Pod
 from policy.model.slices import DeviceId
 from policy.model.topology import PodTerm
 from policy.model.volumes import StorageClass, Volume, VolumeClaim
-from policy.placement.node_info import NodeInfo, PodInfo
+from policy.state.node_info import NodeInfo, PodInfo
 
 
 class Storage(NamedTuple):

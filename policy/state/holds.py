@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from policy.model import quantity
 from policy.model.pods import Pod
 from policy.model.slices import PoolId
-from policy.placement.node_info import NodeInfo, PodInfo
+from policy.state.node_info import NodeInfo, PodInfo
 
 
 class Hold(NamedTuple):
@@ -100,7 +100,7 @@ class Holds:
             return node_info
         going: set[str] = set()
         if own := self._by_node[name].get(pod.uid):
-            going = {uid for hold in others for uid in hold.awaited if uid in node_info.holders} - {*own[1].victims}
+            going = {uid for hold in others for uid in hold.awaited if uid in node_info.pods} - {*own[1].victims}
         seen = node_info.copy([hold.pod_info for hold in others], going)
         if going:
             seen.free = {resource: min(free, node_info.free.get(resource, 0)) for resource, free in seen.free.items()}

@@ -11,8 +11,8 @@ from policy.devices.pools import DeviceInfo, SliceInfo
 from policy.model.claims import Claim, ClaimKey, DeviceResult
 from policy.model.pods import Pod
 from policy.model.slices import DeviceId, PoolId
-from policy.placement.node_info import NodeInfo, PodInfo
 from policy.state.cluster_state import ClusterState
+from policy.state.node_info import NodeInfo, PodInfo
 
 Frees = Callable[[DeviceInfo], bool]
 """Says whether a plan may count on a device once its holders have gone."""
@@ -93,7 +93,7 @@ class Scenario:
             return None
         placed, removed = self._placed_on.get(name), self._removed_on.get(name)
         if placed or removed:
-            gone = node_info.holders.keys() & {*(placed or ()), *(removed or ())}
+            gone = node_info.pods.keys() & {*(placed or ()), *(removed or ())}
             node_info = node_info.copy((placed or {}).values(), gone)
         slice_infos = node_info.node_devices.slice_infos
         promised = self._promised_in(slice_infos) if self._promised else ()

@@ -55,3 +55,15 @@ items:
     mpiReplicaSpecs:
       Launcher: {template: {spec: {containers: [{name: app, image: app}]}}}
       Worker: {template: {spec: *trainer}}
+- apiVersion: batch/v1
+  kind: Job
+  metadata: {name: pretrain}
+  spec:
+    parallelism: 3
+    template:
+      metadata: {annotations: {dra-extender/gang-size: "3"}}
+      spec: {containers: *containers, resourceClaims: [{name: gpus, resourceClaimTemplateName: single}]}
+- apiVersion: resource.k8s.io/v1
+  kind: ResourceClaimTemplate
+  metadata: {name: single}
+  spec: {spec: {devices: {requests: [{name: r, exactly: {deviceClassName: gpu.nvidia.com}}]}}}

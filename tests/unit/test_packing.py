@@ -19,7 +19,7 @@ from policy.placement import demand, packing, scoring
 from policy.placement.estimator import CostEstimator, PricingInputs
 from policy.placement.evaluator import Evaluator
 from policy.placement.forecast_cache import ForecastCache
-from policy.placement.node_info import PodInfo
+from policy.state.node_info import PodInfo
 from tests.support.builders import DRIVER, allocated, running
 from tests.support.partitions import partitioned
 

@@ -276,7 +276,7 @@ def test_it_is_a_kubectl_plugin_and_completes():
 def test_the_manuals_examples_are_what_the_commands_print(offline):
     manual = (DATA.parents[1] / "docs/commands.md").read_text()
     examples = re.findall(r"```console\n\$ dra-extender (.*?)\n(.*?)```", manual, re.DOTALL)
-    assert len(examples) == 9
+    assert len(examples) == 10
     for command, shown in examples:
         of_gpus = re.search("train|mpijob|pending|g1", command)
         cluster = DATA / ("questions-gpus.yaml" if of_gpus else "questions.yaml")

@@ -70,7 +70,7 @@ class NodeInfo:
     """Equal for nodes whose DeviceSets and extended resources are the same."""
     generation: int = 0
     """Changes whenever its devices or their allocations do. Zero on a copy whose allocations are hypothetical."""
-    holders: dict[str, PodInfo] = field(default_factory=dict)
+    pods: dict[str, PodInfo] = field(default_factory=dict)
     used: Amounts = field(default_factory=dict)
     requested: Amounts = field(default_factory=dict)
     daemons: Amounts = field(default_factory=dict)
@@ -88,12 +88,12 @@ class NodeInfo:
 
     def add(self, pod_info: PodInfo) -> None:
         """Call `recompute` before `free` or `base_score` is next read."""
-        self.holders[pod_info.pod.uid] = pod_info
+        self.pods[pod_info.pod.uid] = pod_info
         self._count(pod_info, 1)
 
     def remove(self, uid: str) -> None:
         """Call `recompute` before `free` or `base_score` is next read."""
-        self._count(self.holders.pop(uid), -1)
+        self._count(self.pods.pop(uid), -1)
 
     def _count(self, pod_info: PodInfo, sign: int) -> None:
         quantity.add(self.used, pod_info.total, sign)
@@ -108,7 +108,7 @@ class NodeInfo:
         free = self.free = {name: amount - used.get(name, 0) for name, amount in allocatable.items()}
         self.scale = _scale(tuple([(n, w, allocatable.get(n, 0)) for n, w in self.scoring.weights]))
         self.base_score = sum([max(free[name], 0) * points for name, points in self.scale.points])
-        free["pods"] = allocatable.get("pods", _NO_POD_LIMIT) - len(self.holders) * NANO
+        free["pods"] = allocatable.get("pods", _NO_POD_LIMIT) - len(self.pods) * NANO
         for name in self.reserve:
             free[name] = free.get(name, 0) - self.kept(name)
         usable = free["pods"] >= NANO and not self.closed
@@ -129,12 +129,12 @@ class NodeInfo:
             for name, amount in self.used.items()
             if amount > allocatable.get(name, 0)
             and (allocatable.get(name) or quantity.is_compute(name))
-            and sum((h.admitted or h.total).get(name, 0) for h in self.holders.values()) > allocatable.get(name, 0)
+            and sum((h.admitted or h.total).get(name, 0) for h in self.pods.values()) > allocatable.get(name, 0)
         )
 
     def copy(self, plus: Iterable[PodInfo] = (), minus: Iterable[str] = (), daemon: bool = False) -> "NodeInfo":
         """The same devices, with other pods. A DaemonSet pod may use the reserve."""
-        node_info = replace(self, holders=dict(self.holders))
+        node_info = replace(self, pods=dict(self.pods))
         node_info.used, node_info.requested = dict(self.used), dict(self.requested)
         node_info.daemons, node_info.hidden = dict(self.daemons), dict(self.hidden)
         if daemon:
