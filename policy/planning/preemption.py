@@ -39,15 +39,14 @@ def plan(
     """
     leaving = planner.holds.leaving(besides=workload.key)
     scenario, open_nodes = planner.scenario(workload, nodes, with_last_choices=not may_displace)
-    found = yield from Solver(planner, scenario, limits).solve(workload, open_nodes, victims, leaving)
+    # A plan that is displaced evicts nobody more, so those of its victims that still run cannot be counted on.
+    below = [hold for hold in planner.holds.besides(workload.key) if may_displace and hold.priority < workload.priority]
+    certain = leaving.difference(*(hold.victims for hold in below))
+    found = yield from Solver(planner, scenario, limits).solve(workload, open_nodes, victims, certain)
     if isinstance(found, Shortfall) or not may_displace:
         return found
     taken = found.nodes
-    lower = [
-        hold.priority
-        for hold in planner.holds.besides(workload.key)
-        if hold.last_choice and hold.priority < workload.priority and hold.pod_info.node in taken
-    ]
+    lower = [hold.priority for hold in below if hold.last_choice and hold.pod_info.node in taken]
     if not lower:
         return found
     scenario, open_nodes = planner.scenario(workload, nodes, with_last_choices=True)

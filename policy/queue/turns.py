@@ -79,7 +79,8 @@ class Turn:
         victims, limits = preemption.victims_of(planner, workload), self._limits()
         outranks = min(planner.state.priorities, default=math.inf) < workload.priority
         if not (self.may_evict and outranks):
-            return (yield from preemption.plan(planner, workload, nodes, None, limits, self.now >= queued.evict_after))
+            may_displace = self.now >= queued.evict_after and not queued.has_room_coming
+            return (yield from preemption.plan(planner, workload, nodes, None, limits, may_displace))
         if queued.feasible.nodes and not (queued.looks_everywhere or queued.feasible.complete):
             offered = limits._replace(may_evict_on=lambda n: n in queued.feasible.nodes and limits.may_evict_on(n))
             if isinstance(found := (yield from preemption.plan(planner, workload, nodes, victims, offered)), Plan):

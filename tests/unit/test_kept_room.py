@@ -2,6 +2,8 @@
 
 import pytest
 
+from policy.placement.evaluator import never
+from policy.planning import preemption, steps
 from tests.unit.test_gang_scheduling import cluster, fill, run_gang, start, submit
 
 
@@ -40,3 +42,32 @@ async def test_when_the_pod_that_evicted_an_awaited_member_of_a_gang_is_bound_fi
     assert await start(sim, ["urgent"]) == [""]
     await sim.run(1)
     assert (sim.terminating(), sim.held_nodes("peer")) == (["old-1"], ["n1"])
+
+
+async def test_when_a_higher_priority_takes_over_victims_that_have_not_been_evicted_yet():
+    """The plan that it displaces will never evict them, so it must not just wait for them."""
+    sim = cluster(1)
+    fill(sim, "n0")
+    for name, priority in (("mid", 5), ("high", 9)):
+        sim.add_pending(name, 0, priority, claimed=4)
+    sim.fail_attempt("mid", "cannot allocate all claims")
+    await sim.loop.run_round()
+    assert (sim.held_nodes("mid"), sim.terminating()) == (["n0"], [])
+    planner, workload = sim.pending.evaluators.planner(never), sim.pending.workloads.alone(sim.cache.pods.items["high"])
+    plan = steps.finish(preemption.plan(planner, workload, ["n0"], preemption.victims_of(planner, workload)), never)
+    assert len(plan.victims) == 4
+    await sim.run(1)
+
+
+async def test_when_a_higher_priority_has_room_of_its_own_coming():
+    sim = cluster(2)
+    fill(sim, "n0", "n1")
+    for name, priority in (("high", 9), ("mid", 5)):
+        sim.add_pending(name, 0, priority, claimed=4)
+        sim.fail_attempt(name, "cannot allocate all claims")
+        await sim.run(1)
+    before, (node,) = (sim.held_nodes("high"), sim.held_nodes("mid")), sim.held_nodes("mid")
+    for n in range(4):
+        sim.delete(f"{node}-{n}")
+    await sim.run(1)
+    assert (sim.held_nodes("high"), sim.held_nodes("mid")) == before
