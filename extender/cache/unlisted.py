@@ -61,10 +61,17 @@ class UnlistedDevices:
 
     def _slices(self, key: ClaimKey, node: str) -> Iterator[SliceInfo]:
         claim, known = self._claims.items[key], self._unlisted[key]
-        for result in claim.results or ():
-            if not (result.admin or self._inventory.find(result.device).listed):
-                known[result.device] = slice_info = known.get(result.device) or self._slice(claim, result, node)
-                yield from filter(None, [slice_info])
+        unlisted = [r for r in claim.results or () if not (r.admin or self._inventory.find(r.device).listed)]
+        if not unlisted:  # As for every claim that was read before its slice.
+            self._forget(claim)
+        for result in unlisted:
+            known[result.device] = slice_info = known.get(result.device) or self._slice(claim, result, node)
+            yield from filter(None, [slice_info])
+
+    def _forget(self, claim: Claim) -> None:
+        if self._unlisted.pop(claim.key, None) is not None:
+            for result in claim.results or ():
+                self._seen.pop(result.device, None)
 
     def _slice(self, claim: Claim, result: DeviceResult, node: str) -> SliceInfo | None:
         pool, request = self._inventory.pools.get(result.device.pool), claim.spec.request(result.request)
@@ -83,14 +90,8 @@ class UnlistedDevices:
         return SliceInfo(pool, source, device_set, {}) if pool else None
 
     def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
-        if (
-            old
-            and old.results
-            and not (new and new.results == old.results)
-            and self._unlisted.pop(old.key, None) is not None
-        ):
-            for result in old.results:
-                self._seen.pop(result.device, None)
+        if old and old.results and not (new and new.results == old.results):
+            self._forget(old)
         given = new.results if new and not new.quarantine and not (old and old.results == new.results) else None
         if new and given and not all(self._inventory.find(result.device).listed for result in given):
             self._unlisted.setdefault(new.key, {})

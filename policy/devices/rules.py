@@ -37,7 +37,7 @@ class DeviceConfig(NamedTuple):
     @property
     def is_compute(self) -> bool:
         """True if the device is some of its node's CPU, memory or hugepages, and does not merely need some."""
-        return any(mapping.multiplier for mapping in self.mappings or ())
+        return bool(self.mappings) and any(mapping.multiplier for mapping in self.mappings or ())
 
 
 def config_of(device: Device, rules: Iterable[Rule]) -> DeviceConfig:

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from policy.model.claims import Claim
 from policy.model.gangs import Gang
+from policy.model.pod_resources import PodResources
 from policy.model.pods import EXTENDED, Pod
 from policy.state.cluster_state import ClusterState
 from policy.state.node_info import PodInfo
@@ -24,8 +26,19 @@ class Member(NamedTuple):
         pod, own = self.pod, self.pod.attributes
         claims = [claim.spec if claim.results is None else claim.key for claim in self.claims]
         scopes = (own.priority_class, own.has_deadline, own.crosses_namespaces)
-        aliases = tuple([ref.alias for ref in pod.claims])
-        return pod.namespace, pod.resources, pod.constraints, own.daemon, scopes, aliases, *claims
+        size = _without_names(pod.resources, tuple([ref.alias for ref in pod.claims]))
+        return pod.namespace, size, pod.constraints, own.daemon, scopes, *claims
+
+
+@lru_cache(1024)
+def _without_names(resources: PodResources, aliases: tuple[str, ...]) -> Hashable:
+    """Pods that are written one by one often name their containers and claims after themselves."""
+    containers = tuple(
+        (c.role, frozenset(c.requests.items()), frozenset(c.limits.items()), *[a in c.claims for a in aliases])
+        for c in resources.containers
+    )
+    whole = (resources.pod_requests, resources.pod_limits, resources.overhead)
+    return containers, resources.mirrored, *[frozenset(amounts.items()) for amounts in whole]
 
 
 class Workload(NamedTuple):

@@ -275,8 +275,10 @@ class QueuedWorkload:
     def overran(self, now: float) -> None:
         """Planning has run out of time, as it does for selectors that are very slow. It decides nothing."""
         self.setbacks.errors += 1
-        self.paused_until = now + backoff.seconds(self.setbacks.errors, 1, 60)
+        self.paused_until = now + backoff.seconds(self.setbacks.errors, 1, 300)
         self.unreviewed = None
+        if self.is_gang and not self.plans:
+            self.cause.set("planning takes too long, as for slow selectors or hundreds of unlike members", now)
 
     def barrier_failed(self, now: float) -> None:
         """Members that were left over by a failed Binding keep their room, as the others are already running."""

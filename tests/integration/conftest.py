@@ -44,3 +44,9 @@ async def own_cluster(request):
 def patient_filter(monkeypatch):
     """For tests of what a forecast decides. On a busy machine, a new selector's first answer can take over 50 ms."""
     monkeypatch.setitem(forking.CONSTANTS, "extender.verbs.filter.FORECAST_SECONDS", 10)
+
+
+@pytest.fixture
+def bookmarks(monkeypatch):
+    """The API server cannot ask conda-forge's old etcd how far it has got, so have it say so unasked."""
+    monkeypatch.setenv("ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL", "500ms")

@@ -66,6 +66,12 @@ async def test_binding_twice_changes_nothing_and_another_node_is_refused(cluster
     await cluster.holds("n1", 6)
 
 
+async def test_a_pod_that_names_another_scheduler_is_refused(cluster, proxy):
+    pod = await cluster.add("p", 1, scheduler="another")
+    assert "another" in await cluster.bind(pod, "n1")
+    assert proxy.count("POST", "/binding") == 0
+
+
 async def test_bind_makes_one_call_and_one_more_for_each_claim(cluster, proxy):
     await cluster.bind(await cluster.allocated_pod("learns-the-shape", "n2", [0]), "n2")
     for pod, wanted in (

@@ -72,7 +72,7 @@ async def test_two_that_fit_one_node_both_get_there_within_a_budget_and_across_a
 async def test_what_a_pod_lacks(cluster, lacks):
     port = objects.pod("x")["spec"]["containers"][0] | {"ports": [{"containerPort": 80, "hostPort": 80}]}
     await (cluster.cpu_nodes("n1", devices=2) if lacks == "dra.cpu's devices" else cluster.gpu_nodes("n1", gpus=2))
-    await cluster.start(policy=ON)
+    await cluster.start(policy={} if lacks == "dra.cpu's devices" else ON)
     if lacks == "an extended resource":
         await cluster.api.patch(
             path_of(objects.device_class(GPU)), {"spec": {"extendedResourceName": "example.com/gpu"}}

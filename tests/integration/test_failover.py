@@ -16,12 +16,6 @@ LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{HOME}/leases"
 FOLLOW = f"--follow-lease={HOME}/{HOME}"
 
 
-@pytest.fixture
-def bookmarks(monkeypatch):
-    """The API server cannot ask conda-forge's old etcd how far it has got, so have it say so unasked."""
-    monkeypatch.setenv("ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL", "500ms")
-
-
 async def hand_lease_to(cluster, holder):
     spec = {"holderIdentity": f"{holder}_1234", "leaseDurationSeconds": 600}
     if await cluster.api.find(f"{LEASE}/{HOME}"):

@@ -2,16 +2,22 @@
 
 import asyncio
 import math
+import random
+import signal
 from collections import Counter
 
 import pytest
 
+from extender.kube import api as calls
+from extender.kube.lease import LEASE
 from extender.sandbox import objects
 from extender.sandbox.client import path_of, results, until
 from policy.model import kinds
+from tests.integration.test_failover import start_replica
 from tests.support import gangs
 from tests.support import proxy as faults
-from tests.support.sandbox import HOME
+from tests.support.cluster import GPU
+from tests.support.sandbox import HOME, STOCK
 
 ON = {"preemption": {"devices": True}}
 IGNORE = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
@@ -133,3 +139,77 @@ async def test_at_the_barrier(cluster, mishap):
     else:
         await told(cluster, "room for 2 of 3" if mishap == "cordon" else "2 of 3 members exist")
         assert (await bound(cluster), await allocated(cluster)) == ({}, 0)
+
+
+async def test_a_member_leaves_a_broken_device_alone_and_its_replacement_rejoins_in_its_rack(cluster):
+    await cluster.gpu_nodes("n0", "n1", "n2", "n3", gpus=1)
+    for n in range(4):
+        await cluster.api.patch(path_of(objects.node(f"n{n}")), {"metadata": {"labels": {"rack": "ab"[n > 0]}}})
+    await cluster.start(policy={"health": {"eviction": {"enabled": True, "after": "1s"}}})
+    await submit(cluster, "job", 2, gpus=1, annotations={gangs.REQUIRED: "rack"})
+    first, _ = await cluster.running(2)
+    async with cluster.kubelets() as ended:
+        broken = f"{GPU}/{first['spec']['nodeName']}/gpu-0"
+        flags = ("--reason=test", "--fault", "--wait", "-n", HOME, "--policy", cluster.policy_file)
+        assert (await cluster.cli("quarantine", broken, *flags))[0] == 0
+        await becomes(cluster, {"job": 2})
+    assert {pod["metadata"]["uid"] for pod in ended} == {first["metadata"]["uid"]}
+    nodes = {pod["spec"]["nodeName"] for pod in await cluster.pods()}
+    assert nodes - {first["spec"]["nodeName"]} == {"n1", "n2", "n3"} - {first["spec"]["nodeName"]}
+
+
+async def test_members_wait_for_our_scheduler_and_the_emergency_exit_places_them_singly(cluster):
+    await cluster.gpu_nodes("n1", "n2", gpus=1)
+    await cluster.start_usual()
+    for process in (cluster.scheduler, cluster.extender.process):
+        process.kill()
+    await cluster.api.call("DELETE", calls.path(LEASE, HOME))
+    await cluster.reaches("webhook_scheduler_live", 0, cluster.webhook)
+    await submit(cluster, "job", 3, gpus=1, scheduler=None)
+    assert (await cluster.place("plain", labels={"app": "plain"}, scheduler=None))["spec"]["schedulerName"] == STOCK
+    assert await bound(cluster) == {"plain": 1}
+    cluster.start_scheduler(extenders=[])
+    await becomes(cluster, {"plain": 1, "job": 2})
+
+
+@pytest.mark.long
+async def test_a_standby_starts_the_gang_whose_barrier_died_with_the_leader(bookmarks, own_cluster):
+    cluster = own_cluster
+    await cluster.gpu_nodes("n1", "n2", "n3", gpus=1)
+    leader, scheduler = await start_replica(cluster, "a")
+    cluster.proxies[0].on("PUT", "/resourceclaims/g-2-[^/]*/status", faults.held_until(asyncio.Event()), math.inf)
+    await cluster.reaches("leader", 1)
+    await start_replica(cluster, "b")
+    for pod in gangs.members(3, "g", size="3", labels={"app": "g", gangs.GANG: "g"}, templates=["gpus-1"]):
+        await cluster.create(pod)
+    await cluster.reaches("reservations", 2, leader)
+    for process in (scheduler, leader.process):
+        process.kill()
+    assert await bound(cluster) == {}
+    await becomes(cluster, {"g": 3})
+
+
+@pytest.mark.long
+async def test_no_plan_is_wrong_because_the_extender_keeps_being_paused(cluster):
+    await cluster.gpu_nodes(*(f"n{n}" for n in range(6)))
+    await cluster.start(policy=ON)
+    await cluster.deploy("small", 48, templates=["gpus-1"], priorityClassName="low", scheduler=HOME)
+    await cluster.running(48)
+
+    async def keep_pausing(child, chance):
+        while True:
+            await asyncio.sleep(chance.uniform(0.005, 0.1))
+            child.send_signal(signal.SIGSTOP)
+            try:
+                await asyncio.sleep(chance.uniform(0.02, 0.25))
+            finally:
+                child.send_signal(signal.SIGCONT)
+
+    async with cluster.kubelets((0, 2, 1)) as ended, asyncio.TaskGroup() as tasks:
+        pauses = tasks.create_task(keep_pausing(cluster.extender.process.child, random.Random(0)))
+        await submit(cluster, "job", 2, priorityClassName="high")
+        for name in "ab":
+            await cluster.add(name, templates=["gpus-8"], labels={"app": "lone"}, priorityClassName="high")
+        await becomes(cluster, {"small": 16, "job": 2, "lone": 2})
+        pauses.cancel()
+    assert len({pod["metadata"]["uid"] for pod in ended}) == 32

@@ -347,3 +347,20 @@ async def test_explain_and_drain_check_judge_the_whole_gang(offline):
     files = [raw for raw in files if not raw["metadata"]["name"].startswith("v-")]
     gang = offline.json("explain", "job/train", objects=files)["gang"]
     assert (explain(False)[0], sorted(member["node"] for member in gang["placements"])) == (0, ["n0", "n1", "n2"])
+
+
+async def test_members_that_differ_only_in_names_are_surveyed_once():
+    sim = cluster(3)
+    submit(sim, "g", 3)  # Each names its claim after itself.
+    await sim.run(0)
+    (key,) = sim.pending.queued
+    assert len(sim.pending.workload(key).by_signature()) == 1
+
+
+async def test_events_are_sent_between_the_batches_of_a_large_plan(monkeypatch):
+    monkeypatch.setattr("extender.controllers.executor.MAX_QUEUED", 6)
+    sim = cluster(2)
+    fill(sim, "n0", "n1")
+    submit(sim, "g", 2)
+    await sim.run(1)
+    assert (len(sim.terminating()), sim.flushed) == (8, [3, 6])
