@@ -49,6 +49,8 @@ class AssumedPod:
     pod_info: PodInfo
     claims_version: int
     """The newest version of a claim that bind read."""
+    devices: frozenset[DeviceId]
+    """Those that it holds exclusively."""
     bound_at: float | None = None
     """When we learned that the Binding had succeeded."""
 
@@ -173,7 +175,8 @@ class Cluster:
         )
 
     def assume(self, pod_info: PodInfo, claims_version: int) -> AssumedPod:
-        assumed_pod = self.assumed_pods[pod_info.pod.uid] = AssumedPod(pod_info, claims_version)
+        devices = frozenset([result.device for result in pod_info.results if result.exclusive and not result.admin])
+        assumed_pod = self.assumed_pods[pod_info.pod.uid] = AssumedPod(pod_info, claims_version, devices)
         self.ledger.set_pod(pod_info.pod.uid, pod_info)
         return assumed_pod
 

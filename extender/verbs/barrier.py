@@ -1,13 +1,17 @@
 """Keeps the bind calls of a gang's members open until all have arrived, so that all are bound or none is."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import AsyncIterator, Hashable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from extender.verbs.context import Context
 from policy.model.pods import Pod
 from policy.planning.plan import Plan
 from policy.queue.phases import Nominated, Phase
+
+_MEMBERS_AT_ONCE = 16
+"""Past the barrier. Each needs a connection, and hundreds of TLS handshakes would stall us for seconds."""
 
 
 @dataclass
@@ -18,6 +22,7 @@ class _Barrier:
     timer: asyncio.TimerHandle
     outcome: asyncio.Future[str] = field(default_factory=asyncio.Future)
     """Empty if the members may be bound, and otherwise why not."""
+    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_MEMBERS_AT_ONCE))
 
 
 class Barriers:
@@ -38,8 +43,9 @@ class Barriers:
         queued = self._pending.queued.get(key)
         return key if queued and queued.is_gang and isinstance(queued.phase, Nominated) else None
 
-    async def join(self, key: Hashable, pod: Pod) -> str:
-        """Returns once every member has arrived, or else with the reason why none may be bound."""
+    @asynccontextmanager
+    async def join(self, key: Hashable, pod: Pod) -> AsyncIterator[str]:
+        """Is entered once every member has arrived, or else with the reason why none may be bound."""
         queued = self._pending.queued[key]
         phase = queued.phase
         assert isinstance(phase, Nominated)
@@ -55,7 +61,9 @@ class Barriers:
                 self.fail(key, cause)
             else:
                 self._end(key, "")
-        return await asyncio.shield(barrier.outcome)
+        cause = await asyncio.shield(barrier.outcome)
+        async with barrier.slots:
+            yield cause
 
     def fail(self, key: Hashable, cause: str) -> None:
         """Refuses the members that wait. Unless some are already bound, the gang gives up its plan too."""

@@ -1,7 +1,7 @@
 """The bind verb: the one place where room is taken."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import structlog
@@ -129,12 +129,12 @@ class Binder:
                 self.barriers.fail(gang, f"member {pod} was refused")
             return await self._refuse(pod, claims, decision, term)
         assumed_pod = bind_check.assume(context, pod, claims, decision)
-        if gang is not None and (cause := await self.barriers.join(gang, pod)):
-            self._cluster.forget(pod.uid)
-            refusal = verdicts.refuse(cost, Reason.GANG, f"its gang cannot be bound, as {cause}")
-            return await self._refuse(pod, claims, decision._replace(verdict=refusal), term)
-
-        await self._commit(assumed_pod, cost, term)
+        async with nullcontext("") if gang is None else self.barriers.join(gang, pod) as cause:
+            if cause:
+                self._cluster.forget(pod.uid)
+                refusal = verdicts.refuse(cost, Reason.GANG, f"its gang cannot be bound, as {cause}")
+                return await self._refuse(pod, claims, decision._replace(verdict=refusal), term)
+            await self._commit(assumed_pod, cost, term)
         return ""
 
     def _is_in_term(self, term: int | None) -> bool:

@@ -123,12 +123,12 @@ def allocated_twice(context: Context, pod: Pod, claims: list[Claim]) -> list[Dev
     devices = [p.device for claim in claims for p in claim.results or () if p.exclusive and not p.admin]
     if not devices:
         return []
+    wanted = frozenset(devices)
     assumed = {
-        result.device
-        for uid, assumed_pod in cluster.assumed_pods.items()
-        if uid != pod.uid and own.isdisjoint(assumed_pod.pod_info.pod.claim_keys())
-        for result in assumed_pod.pod_info.results
-        if result.exclusive and not result.admin
+        device
+        for uid, other in cluster.assumed_pods.items()
+        if not wanted.isdisjoint(other.devices) and uid != pod.uid and own.isdisjoint(other.pod_info.pod.claim_keys())
+        for device in other.devices
     }
     return [
         device

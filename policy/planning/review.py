@@ -1,6 +1,6 @@
 """Judges a plan again, on its own nodes, as the cluster is now."""
 
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +8,7 @@ from policy.model.pods import Pod
 from policy.planning.fit import Fits, Misfit
 from policy.planning.plan import Placement, Plan
 from policy.planning.planner import Planner
-from policy.planning.steps import Steps, step
+from policy.planning.steps import Steps, finish, step
 from policy.planning.workload import Member, Workload
 from policy.state.holds import Hold
 from policy.state.scenario import Scenario
@@ -20,7 +20,24 @@ def review(
     """The plan with the devices that its pods would now get, or None if one of them has lost its room.
 
     It looks only at the placements on `nodes`, if they are given, and at none whose pod is already being bound.
+    Between two steps the scheduler may allocate a member's claim, which then seems to be in that member's way. So
+    bad news counts only once a look at that node in a single step has confirmed it.
     """
+
+    def confirm(node: str) -> Plan | None:
+        return finish(_review(planner, workload, plan, {node}, feasible, None))
+
+    return (yield from _review(planner, workload, plan, nodes, feasible, confirm))
+
+
+def _review(
+    planner: Planner,
+    workload: Workload,
+    plan: Plan,
+    nodes: Container[str] | None,
+    feasible: Container[str],
+    confirm: Callable[[str], Plan | None] | None,
+) -> Steps[Plan | None]:
     members = {member.pod.uid: member for member in workload.members}
     waiting = [p for p in plan.placements if p.uid in members and p.uid not in planner.state.pod_infos]
     due = {p.uid: p for p in waiting if nodes is None or p.node in nodes}
@@ -33,7 +50,13 @@ def review(
             scenario.place(placement.pod_info, placement.claims)
     judge = _Review(Fits(planner, scenario, feasible), workload, plan, others)
     for uid, placement in due.items():
-        if not (judged := (yield from judge.placement(members[uid], placement))):
+        pod, claims = members[uid]
+        member = Member(pod, [planner.state.claims.get(claim.key, claim) for claim in claims])
+        judged = placement if uid in planner.state.pod_infos else (yield from judge.placement(member, placement))
+        if confirm and not (judged and judged.is_ready >= placement.is_ready):
+            again = yield from step(partial(confirm, placement.node))
+            judged = again.by_uid[uid] if again else None
+        if not judged:
             return None
         due[uid] = judged
     placements = [due.get(placement.uid, placement) for placement in plan.placements]

@@ -6,6 +6,8 @@ import pytest
 
 from extender.kube.errors import ApiError
 from extender.sandbox import objects
+from policy.planning.review import review
+from policy.planning.steps import finish
 from tests.support import gangs
 from tests.support.builders import DRIVER, with_devices
 from tests.support.cluster import budget, quota
@@ -364,3 +366,17 @@ async def test_events_are_sent_between_the_batches_of_a_large_plan(monkeypatch):
     submit(sim, "g", 2)
     await sim.run(1)
     assert (len(sim.terminating()), sim.flushed) == (8, [3, 6])
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+async def test_a_review_does_not_take_a_members_new_allocation_for_a_rival(steps):
+    sim = cluster(4)
+    names = submit(sim, "g", 4)
+    await sim.run(0)
+    ((key, queued),) = sim.pending.queued.items()
+    reviewing = review(sim.pending.evaluators.planner(), sim.pending.workload(key), queued.plan)
+    for _ in range(steps):
+        next(reviewing)
+    for name in names:
+        assert sim.reserve(name, sim.nominated(name))
+    assert finish(reviewing).is_ready
