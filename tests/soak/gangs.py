@@ -9,6 +9,7 @@ from tests.soak.facts import (
     LONGEST_GRACE,
     NOTICE_SECONDS,
     RACE_SECONDS,
+    claimed_by,
     gang_of,
     is_live,
     is_ours,
@@ -29,6 +30,8 @@ class Member:
     made: float
     bound: float = math.inf
     left: float = math.inf
+    unallocated: tuple = ()
+    """The other members whose claims had no devices when this one was bound."""
 
     def counts_at(self, at):
         """A member that has succeeded goes on counting, and one that has just left may not have been missed yet."""
@@ -40,8 +43,8 @@ def gang_size(pod):
 
 
 class GangHistory:
-    def __init__(self, faults, counts):
-        self._faults, self._counts = faults, counts
+    def __init__(self, faults, counts, devices_of):
+        self._faults, self._counts, self._devices_of = faults, counts, devices_of
         self._gangs = defaultdict(dict)
         self.outages = []
         """When the extender or the API server was killed, and when it was back."""
@@ -55,16 +58,26 @@ class GangHistory:
         member.pod = pod
         if node_of(pod) and member.bound == math.inf:
             member.bound = now
+            waiting = [m.pod for m in self.members(gang_of(pod)) if m.bound == m.left == math.inf and is_ours(m.pod)]
+            member.unallocated = tuple(name_of(p) for p in waiting if claimed_by(p, "") and not self._devices_of(p))
             self._counts["gang binds"] += is_ours(pod)
         if not (new and is_live(new)):
             member.left = min(member.left, now)
 
     def _deadline(self, since, seconds=NOTICE_SECONDS):
+        """Each outage before the deadline puts it off."""
         deadline = since + seconds
         for began, ended in self.outages:
             if began < deadline:
                 deadline = max(deadline, ended + RECOVERY_SECONDS)
         return deadline
+
+    def _is_interrupted(self, at):
+        return any(began - RACE_SECONDS < at < ended for began, ended in self.outages)
+
+    def _end_of_writes(self, at):
+        """A gang's Bindings are sent together, and so are its evictions. Only an outage just then can part them."""
+        return self._deadline(at) if self._is_interrupted(at) else at + NOTICE_SECONDS
 
     def check_starts(self):
         """Once we have bound a member, enough others follow at once, unless they are deleted first."""
@@ -72,14 +85,16 @@ class GangHistory:
             members = self.members(gang)
             for first in (member for member in members if is_ours(member.pod) and member.bound < math.inf):
                 existing = [m for m in members if m.made <= first.bound and m.counts_at(first.bound)]
-                started = [m for m in existing if min(m.bound, m.left) <= self._deadline(first.bound)]
+                started = [m for m in existing if min(m.bound, m.left) <= self._end_of_writes(first.bound)]
                 if len(started) < gang_size(first.pod):
                     self._faults.append(f"part of a gang: {name_of(first.pod)} was bound as one of {len(started)}")
+                if first.unallocated and not self._is_interrupted(first.bound):
+                    self._faults.append(f"{name_of(first.pod)} was bound before {first.unallocated} had devices")
 
     def check_victim(self, pod, at):
         """No Job here runs more pods than its gang's size, so none can be spared."""
         self._counts["gang victims"] += 1
-        stayed = [m for m in self.members(gang_of(pod)) if m.bound < at and m.left > self._deadline(at)]
+        stayed = [m for m in self.members(gang_of(pod)) if m.bound < at and m.left > self._end_of_writes(at)]
         if names := [name_of(member.pod) for member in stayed]:
             self._faults.append(f"broken gang: {name_of(pod)} was preempted, and {names} went on running")
 

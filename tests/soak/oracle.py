@@ -52,10 +52,6 @@ class Eviction:
     """The first that named the victim. An outage can hold up the rest of a plan for any time."""
 
 
-def workload_of(pod):
-    return gang_of(pod) or uid_of(pod)
-
-
 class Oracle:
     def __init__(self, cpus):
         self.cpus = cpus
@@ -66,12 +62,12 @@ class Oracle:
         """Every pod that there has been, by UID."""
         self._evicted_at, self._preemptors, self._first_plans = {}, {}, {}
         self._planned_nodes, self._wanted = {}, defaultdict(set)
-        """By victim, the node on which it makes room. By workload, the nodes of all its plans."""
+        """By victim, the node on which it makes room. By gang or lone pod, the nodes of all its plans."""
         self._arrivals, self._upheavals = defaultdict(list), defaultdict(list)
         self._quota_pressure, self._quarantined = [], {}
         self._bound_at, self._paused_at = {}, {}
         self._on_broken_device, self._guarded_lost_at = set(), 0
-        self.gangs = GangHistory(self.faults, self.counts)
+        self.gangs = GangHistory(self.faults, self.counts, self.devices_of)
         self.restarts = []
         """When the extender was killed, and so forgot which pods had lost their room."""
 
@@ -122,8 +118,10 @@ class Oracle:
         elif reason == "EvictedFromDevice":
             self._check_move(uid)
         elif reason == "PreemptionPaused":
-            self._paused_at.setdefault(workload_of(self._known[uid]), now)
-            self.counts["pauses"] = len(self._paused_at)
+            gang = gang_of(self._known[uid])  # Its Event goes on one member, and stands for all that wait.
+            for paused in (uid, *(uid_of(p) for p in self.pods if gang and gang_of(p) == gang and not node_of(p))):
+                self._paused_at.setdefault(paused, now)
+            self.counts["pauses"] += 1
 
     def _placeholder_changed(self, claim, gone, now):
         notes = claim["metadata"]["annotations"]
@@ -141,7 +139,7 @@ class Oracle:
             self._on_broken_device.add(uid)
         if plan := condition(pod, PLAN):
             node, _, victims = plan["message"].removeprefix("node=").partition(" victims=")
-            self._wanted[workload_of(pod)].add(node)
+            self._wanted[gang_of(pod) or uid].add(node)
             for victim in victims.split(","):
                 if victim not in self._evicted_at:
                     self._preemptors[victim], self._planned_nodes[victim] = uid, node
@@ -240,7 +238,7 @@ class Oracle:
                     self.faults.append(f"vain eviction: {first} and then {second} for {name_of(preemptor)}")
 
     def _is_paused(self, pod, at):
-        began = self._paused_at.get(workload_of(pod), math.inf)
+        began = self._paused_at.get(uid_of(pod), math.inf)
         return began < at < began + PAUSE_SECONDS and not any(began < restart < at for restart in self.restarts)
 
     def _lost_its_room(self, preemptor, eviction, until):
