@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from policy.model import quantity
 from policy.model.pods import Pod
+from policy.model.quantity import Amounts
 from policy.model.slices import PoolId
 from policy.state.node_info import NodeInfo, PodInfo
 
@@ -47,6 +48,8 @@ class Holds:
         self._by_pool: dict[PoolId, dict[tuple[str, str], Hold]] = {}
         self._leaving: dict[Hashable, Collection[str]] = {}
         self._leavers: Counter[str] = Counter()
+        self._copies: dict[str, tuple[Amounts, int, list[Hold], NodeInfo]] = {}
+        """By node, what `_with_holds` last made, and from what. Each change to a node gives it a new `free`."""
 
     def __bool__(self) -> bool:
         return bool(self._by_owner)
@@ -98,13 +101,21 @@ class Holds:
         name = node_info.node.name
         if name not in self._by_node or not (others := self.against(pod, name, with_last_choices)):
             return node_info
-        going: set[str] = set()
-        if own := self._by_node[name].get(pod.uid):
-            going = {uid for hold in others for uid in hold.awaited if uid in node_info.pods} - {*own[1].victims}
+        if not (own := self._by_node[name].get(pod.uid)):
+            return self._with_holds(node_info, others)
+        going = {uid for hold in others for uid in hold.awaited if uid in node_info.pods} - {*own[1].victims}
         seen = node_info.copy([hold.pod_info for hold in others], going)
         if going:
             seen.free = {resource: min(free, node_info.free.get(resource, 0)) for resource, free in seen.free.items()}
             seen.free_size = min(seen.free_size, node_info.free_size)
+        return seen
+
+    def _with_holds(self, node_info: NodeInfo, holds: list[Hold]) -> NodeInfo:
+        """A gang can hold every node that filter is offered, and copying them all for each pod would be slow."""
+        free, generation, counted, seen = self._copies.get(node_info.node.name, (None, 0, None, node_info))
+        if free is not node_info.free or generation != node_info.generation or counted != holds:
+            seen = node_info.copy([hold.pod_info for hold in holds])
+            self._copies[node_info.node.name] = node_info.free, node_info.generation, holds, seen
         return seen
 
     def replace(self, owner: Hashable, holds: Collection[Hold], leaving: Collection[str] = ()) -> None:
@@ -143,6 +154,7 @@ class Holds:
 
     def _unindex(self, key: tuple[str, str], hold: Hold) -> None:
         _discard(self._by_node, key[1], key[0])
+        self._copies.pop(key[1], None)
         for pool in {result.device.pool for result in hold.pod_info.results}:
             _discard(self._by_pool, pool, key)
 

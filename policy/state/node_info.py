@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -134,11 +134,10 @@ class NodeInfo:
 
     def copy(self, plus: Iterable[PodInfo] = (), minus: Iterable[str] = (), daemon: bool = False) -> "NodeInfo":
         """The same devices, with other pods. A DaemonSet pod may use the reserve."""
-        node_info = replace(self, pods=dict(self.pods))
-        node_info.used, node_info.requested = dict(self.used), dict(self.requested)
-        node_info.daemons, node_info.hidden = dict(self.daemons), dict(self.hidden)
-        if daemon:
-            node_info.reserve = {}
+        reserve, totals = {} if daemon else self.reserve, (dict(self.used), dict(self.requested), dict(self.daemons))
+        devices = (self.node_devices, self.layout, self.generation)
+        node_info = NodeInfo(self.node, reserve, self.scoring, *devices, dict(self.pods), *totals)
+        node_info.closed, node_info.hidden = self.closed, dict(self.hidden)
         for uid in minus:
             node_info.remove(uid)
         for pod_info in plus:

@@ -1,5 +1,6 @@
 """The cluster as it would be if some pods left and others were placed."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -39,10 +40,11 @@ class Scenario:
         self._deallocated: dict[ClaimKey, None] = {}
         self._removed_on: dict[str, set[str]] = {}
         self._placed_on: dict[str, dict[str, PodInfo]] = {}
-        self._promised: dict[PoolId, dict[tuple[str, str], PodInfo]] = {}
+        self._promised: dict[PoolId, dict[tuple[str, str], PodInfo]] = defaultdict(dict)
         self._undo: list[Callable[[], object]] = []
         for hold in holds:
-            self.place(hold if self._lacks_allocation(hold.pod) else replace(hold, results=()))
+            is_current = not hold.results or self._lacks_allocation(hold.pod)
+            self._set_placed(hold if is_current else replace(hold, results=()), True)
 
     def remove(self, pod_info: PodInfo) -> None:
         if pod_info.pod.uid not in self.removed:
@@ -151,8 +153,10 @@ class Scenario:
 
     def _lacks_allocation(self, pod: Pod) -> bool:
         """Once the scheduler has allocated a pod's claims, the devices that its hold names are out of date."""
-        claims = [self.state.claims.get(key) for key in pod.claim_keys()]
-        return not claims or any(not claim or claim.results is None for claim in claims) or bool(pod.node)
+        for ref in pod.claims:
+            if not (claim := self.state.claims.get((pod.namespace, ref.name))) or claim.results is None:
+                return True
+        return not pod.claims or bool(pod.node)
 
     def _promised_in(self, slice_infos: Iterable[SliceInfo]) -> tuple[DeviceResult, ...]:
         return tuple(
@@ -175,16 +179,16 @@ class Scenario:
 
     def _set_placed(self, pod_info: PodInfo, placed: bool) -> None:
         key = (pod_info.pod.uid, pod_info.node)
-        indexes: list[tuple[dict[Any, PodInfo], Any]] = [
-            (self.placed, key),
-            (self._placed_on.setdefault(pod_info.node, {}), key[0]),
-            *((self._promised.setdefault(pool, {}), key) for pool in {r.device.pool for r in pod_info.results}),
-        ]
-        for index, name in indexes:
-            if placed:
-                index[name] = pod_info
-            else:
-                index.pop(name, None)
+        on_node = self._placed_on.setdefault(pod_info.node, {})
+        if placed:
+            self.placed[key] = on_node[key[0]] = pod_info
+            for result in pod_info.results:
+                self._promised[result.device.pool][key] = pod_info
+        else:
+            self.placed.pop(key, None)
+            on_node.pop(key[0], None)
+            for result in pod_info.results:
+                self._promised[result.device.pool].pop(key, None)
         self.journal.append((pod_info, 1 if placed else -1))
 
     def _put(self, entries: dict[ClaimKey, Any], key: ClaimKey, value: object) -> None:
