@@ -85,7 +85,8 @@ class Intake:
         for key in sorted(
             filter(pending.holds.of, pending.queued), key=lambda key: -next(iter(pending.holds.of(key))).priority
         ):
-            with suppress(OutOfTime), pending.changing(key) as queued:
+            logged = faults.logged("could not judge a plan that was taken over", workload=str(key))
+            with logged, suppress(OutOfTime), pending.changing(key) as queued:
                 if isinstance(workload := pending.workload(key), Workload):
                     steps.finish(
                         Turn(queued, workload, pending.evaluators.planner(expired), self._clock()).review(), expired
