@@ -218,19 +218,11 @@ class Intake:
             return
         with pending.changing(key) as queued:
             queued.looks_everywhere = True
-            if queued.plan and not all(
-                uid in queued.pods or uid in cluster.ledger.pod_infos for uid in queued.plan.by_uid
-            ):
+            running = {member.uid for member in gang.members if member.node}
+            if queued.plan and not queued.plan.by_uid.keys() <= queued.pods.keys() | running:
                 self._lose_member(queued)
-            if (
-                summary := (
-                    gang.size,
-                    gang.problem,
-                    gang.required_topology,
-                    len(unbound),
-                    pending.workloads.missing_from(gang),
-                )
-            ) != queued.declared:
+            missing = pending.workloads.missing_from(gang)
+            if (summary := (gang.size, gang.problem, gang.required_topology, len(unbound), missing)) != queued.declared:
                 queued.declared, queued.changed = summary, None
         pending.regroup(key)
 

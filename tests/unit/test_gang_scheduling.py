@@ -270,9 +270,9 @@ async def test_at_the_barrier_a_mishap_refuses_every_member_and_holds_nothing(mi
     calls = [await arrive(sim, name) for name in names[:2]]
     MISHAPS[mishap](sim)
     await sim.run(20.5 if "never" in mishap else 0.5)
+    assert sim.metric("gang_barriers_failed_total") == 1
     assert [await call != "" for call in calls] == [True, True]
     assert (bound(sim, names[:2]), sim.cache.assumed_pods, bool(sim.pending.holds)) == ([None, None], {}, False)
-    assert sim.metric("gang_barriers_failed_total") == 1
 
 
 async def test_a_cordon_after_a_members_own_check_stops_the_gang_too():

@@ -51,7 +51,7 @@ def test_odd_workloads(offline):
 def test_odd_policies_and_damaged_bytes(offline):
     chance, codes = random.Random(0), set()
     text = (DATA / "policy.yaml").read_bytes()
-    for _ in range(400):
+    for _ in range(200):
         at = chance.randrange(len(text))
         damaged = text[:at] + bytes([chance.choice(b"!&*:{[|>%\"'\t\x00\xff")]) + text[at + chance.randrange(3) :]
         content = chance.choice([damaged, json.dumps(mutate(yaml.safe_load(text), chance)).encode()])

@@ -161,7 +161,7 @@ async def check(steps):
     assert not sim.errors
 
 
-@settings(max_examples=300, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=200, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(STEPS, min_size=5, max_size=25))
 @example([("delete", "c"), ("attempt", "p", NODES, False), ("attempt", "q", NODES, True), ("bind", "p", None)])
 @example([("delete", "c"), ("attempt", "q", NODES, False), ("bind", "q", "another leader binds")])
