@@ -368,7 +368,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/dra-extender, readOnly: true}
         - name: extender
-          image: "dra-extender:0.3.0"
+          image: "dra-extender:0.4.0"
           imagePullPolicy: IfNotPresent
           args:
             - serve
@@ -443,7 +443,7 @@ spec:
                     app.kubernetes.io/name: dra-extender-webhook
       containers:
         - name: webhook
-          image: "dra-extender:0.3.0"
+          image: "dra-extender:0.4.0"
           imagePullPolicy: IfNotPresent
           args:
             - webhook

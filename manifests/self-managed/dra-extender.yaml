@@ -20,7 +20,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: extender
-      image: dra-extender:0.3.0
+      image: dra-extender:0.4.0
       args:
         - serve
         - --kubeconfig=/etc/dra-extender/kubeconfig
