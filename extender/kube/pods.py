@@ -49,12 +49,6 @@ async def annotate(api: Api, pod: Pod, annotation: str) -> None:
     await api.patch(path(pod, "status"), {"metadata": metadata})
 
 
-async def nominate(api: Api, pod: Pod, node: str | None, version: int) -> int:
-    """Fails with 409 if the pod has changed since `version`. Returns its new version."""
-    patch = {"metadata": {"resourceVersion": str(version)}, "status": {"nominatedNodeName": node}}
-    return _version(await api.patch(path(pod, "status"), patch))
-
-
 async def set_condition(api: Api, pod: Pod, kind: str, reason: str, message: str, **status: str) -> int:
     """Returns the pod's new version."""
     condition = {"type": kind, "status": "True", "reason": reason, "message": message}

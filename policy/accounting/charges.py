@@ -30,12 +30,8 @@ class Charge(NamedTuple):
     mapping_error: str
 
 
-def aliases_of(pod: Pod, name: str) -> tuple[str, ...]:
-    return aliases_by_claim(pod).get(name, ())
-
-
 def aliases_by_claim(pod: Pod) -> dict[str, tuple[str, ...]]:
-    """`aliases_of` for every claim in one pass, as a pod may have thousands."""
+    """The pod's own names for each of its claims, in one pass, as it may have thousands."""
     aliases: dict[str, list[str]] = {}
     for ref in pod.claims:
         aliases.setdefault(ref.name, []).append(ref.alias)
