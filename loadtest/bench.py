@@ -12,7 +12,7 @@ import psutil
 
 from loadtest import (
     chart,
-    files,
+    commands,
     gangs,
     latency,
     preemption,
@@ -62,7 +62,7 @@ FULL: Parts = {
     "scale": lambda: scale.measure(5000, 150_000, calls=5000),
     "dense": lambda: latency.dense(5000, calls=5000),
     "webhook": lambda: webhook.measure(5000, pods=1000),
-    "files": lambda: files.measure((50, 500, 5000), repeats=3),
+    "commands": lambda: [commands.measure(nodes) for nodes in (10, 5000)],
 }
 TINY: Parts = {
     "throughput-mixed": lambda: throughput.measure(Case("Tiny", 12, 40, (NOOP, OURS, ALPHA), MIXED, 0.3), repeats=1),
@@ -79,7 +79,7 @@ TINY: Parts = {
     "scale": lambda: scale.measure(12, 120, calls=20),
     "dense": lambda: latency.dense(6, calls=20),
     "webhook": lambda: webhook.measure(6, pods=10),
-    "files": lambda: files.measure((3,), repeats=1),
+    "commands": lambda: [commands.measure(3)],
 }
 
 

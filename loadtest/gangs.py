@@ -32,7 +32,7 @@ def starting(size: int, repeats: int) -> Json:
         seconds: dict[str, list[float]] = {name: [] for name in planes}
         for repeat in range(repeats):
             for name in random.Random(repeat).sample(list(planes), len(planes)):
-                made = list(_job(cluster, f"job-{repeat}", size, name))
+                made = list(job(cluster, f"job-{repeat}", size, name))
                 planes[name].store.put(made)
                 seconds[name].append(asyncio.run(_start(planes[name], size, with_us=name != NATIVE)))
                 planes[name].store.delete(made)
@@ -47,7 +47,7 @@ def starting(size: int, repeats: int) -> Json:
 def preempting(size: int) -> Json:
     """Two pods fill each node. The clock starts when the gang's last member is made, and victims end at once."""
     cluster = Generator(size, types=(_NODE,))
-    *most, last = _job(cluster, "urgent", size, GANG, priority=9)
+    *most, last = job(cluster, "urgent", size, GANG, priority=9)
     holders = list(preemption.holders(cluster, grace=0))
     with Rig([*cluster.hardware(), *holders, *most]) as rig:
         extender, found = rig.start_ours(ALL_ON, "--scheduler-name=dra-extender"), dict[str, float]()
@@ -77,7 +77,7 @@ def resting(nodes: int, gangs: int, seconds: float) -> Json:
     """Four nodes are free, and each gang needs five to eight. The scheduler runs, and retries as it likes."""
     cluster = Generator(nodes, types=(_NODE,))
     holders = [obj for obj in preemption.holders(cluster) if obj["metadata"]["name"] >= f"filler-{cluster.names[4]}"]
-    jobs = [obj for n in range(gangs) for obj in _job(cluster, f"job-{n}", 5 + n % 4, GANG)]
+    jobs = [obj for n in range(gangs) for obj in job(cluster, f"job-{n}", 5 + n % 4, GANG)]
     with Rig([*cluster.hardware(), *holders, *jobs]) as rig:
         extender = rig.start_ours(ALL_ON, "--scheduler-name=dra-extender")
         rig.schedule_with(extender)
@@ -103,7 +103,7 @@ async def _start(rig: Rig, pods: int, with_us: bool) -> float:
     return seconds
 
 
-def _job(cluster: Generator, name: str, size: int, kind: str, priority: int = 0) -> Iterator[Json]:
+def job(cluster: Generator, name: str, size: int, kind: str, priority: int = 0) -> Iterator[Json]:
     """Each pod comes after its claim."""
     if kind == NATIVE:
         spec = {"schedulingPolicy": {"gang": {"minCount": size}}}

@@ -41,24 +41,24 @@ def measure(nodes: int, pods: int, calls: int) -> Json:
 
 
 def _start(rig: Rig) -> tuple[Extender, Json]:
-    asyncio.run(_download(rig))  # Lets the API server finish filling its own caches.
+    asyncio.run(download(rig))  # Lets the API server finish filling its own caches.
     began, own = time.monotonic(), time.process_time()
-    counts = asyncio.run(_download(rig))
-    download, parsing = time.monotonic() - began, time.process_time() - own
+    counts = asyncio.run(download(rig))
+    downloading, parsing = time.monotonic() - began, time.process_time() - own
     began = time.monotonic()
     extender = rig.start_ours(ALL_ON)
     ready = time.monotonic() - began
     return extender, {
         "objects": counts,
-        "downloadSeconds": download,
+        "downloadSeconds": downloading,
         "downloadCpuSeconds": parsing,
         "readySeconds": ready,
         "readyCpuSeconds": rigs.processor_seconds(extender.process),
-        "readyToDownload": ready / download,
+        "readyToDownload": ready / downloading,
     }
 
 
-async def _download(rig: Rig) -> dict[str, int]:
+async def download(rig: Rig) -> dict[str, int]:
     """In pages of the size that kubectl and client-go use, as our smaller ones could flatter us."""
     counts = {}
     async with calls.connect(str(rig.kubeconfig)) as api:

@@ -27,6 +27,7 @@ from policy.placement import budgets
 T = TypeVar("T")
 
 CALLS_AT_ONCE = 16
+_ASKED_SECONDS = 20
 _JOB_SECONDS = 60
 """How long a Job's status is given to show an eviction of ours."""
 
@@ -80,6 +81,8 @@ class Executor:
     def __post_init__(self) -> None:
         self._charged_jobs = TTLCache[ClaimKey, Job](math.inf, _JOB_SECONDS, self.clock)
         """The Jobs of which we have just evicted a pod, each with the retries that this leaves it."""
+        self._asked = TTLCache[str, None](math.inf, _ASKED_SECONDS, self.clock)
+        """The UIDs of the latest victims. Two plans can share one, before the watch shows it terminating."""
 
     @property
     def jobs(self) -> ChainMap[ClaimKey, Job]:
@@ -121,11 +124,13 @@ class Executor:
         cause = eviction.cause(victim)
         if self.readiness.problem():
             raise ApiError(409, self.readiness.problem())
-        if not victim.terminating:
+        if not (victim.terminating or victim.uid in self._asked):
+            self._asked[victim.uid] = None
             try:
                 if not await _unless_gone(kube_pods.evict(self.api, victim, dry_run=False)):
                     return
             except ApiError as error:
+                self._asked.pop(victim.uid, None)
                 if not error.definite:
                     eviction.evicted(victim, surely=False)
                 raise

@@ -60,6 +60,8 @@ class Api:
         self._configuration.connection_pool_maxsize = 0  # Slow binds must not starve the others.
         self._client: Any = proxies.Client(self._configuration)
         self.waits_when_throttled = True
+        self.relist_turn = asyncio.Lock()
+        """Lets one kind at a time work on a page, as a verb would otherwise wait for a slice of each."""
         self._reloading = asyncio.Lock()
         self._reloaded = 0.0
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Collection, Hashable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any, Protocol, runtime_checkable
 
 import structlog
@@ -19,7 +19,7 @@ FIRST_PAGE_SIZE = 50
 PAGE_BYTES = 2**20
 """A size in bytes, since a slice can be a hundred times the size of a claim."""
 _RELIST_PAGE_BYTES = 2**17
-"""Parsing a page holds up every verb, and several kinds may each have one ready at once."""
+"""Parsing a page holds up every verb."""
 _RELIST_POD_PAGE_BYTES = 2**19
 """The API server's work for each page grows with the number of objects, so smaller ones would slow the relist."""
 _KEYS_PER_STEP = 5000
@@ -45,9 +45,9 @@ class MarksUnreadable(Protocol):
 
 
 async def pages(
-    api: Api, where: str, query: Query | None = None, page_bytes: int = PAGE_BYTES
+    api: Api, where: str, query: Query | None = None, page_bytes: int = PAGE_BYTES, turn: asyncio.Lock | None = None
 ) -> AsyncGenerator[Json, None]:
-    """Fetches each page while the caller works on the one before."""
+    """Fetches each page while the caller works on the one before. `turn` is held for that work."""
 
     def fetch(size: int, token: str) -> asyncio.Task[bytes]:
         paging: Query = {"limit": size, "continue": token} if token else {"limit": size}
@@ -57,11 +57,13 @@ async def pages(
     ahead = fetch(size, "")
     try:
         while True:
-            page = calls.decode(content := await ahead)
-            if token := fields.text(fields.section(page, "metadata"), "continue"):
-                size = min(size * page_bytes // len(content) + 1, MAX_PAGE_SIZE)
-                ahead = fetch(size, token)
-            yield page
+            content = await ahead
+            async with turn or nullcontext():
+                page = calls.decode(content)
+                if token := fields.text(fields.section(page, "metadata"), "continue"):
+                    size = min(size * page_bytes // len(content) + 1, MAX_PAGE_SIZE)
+                    ahead = fetch(size, token)
+                yield page
             if not token:
                 return
     finally:
@@ -84,7 +86,7 @@ async def replace(
         pacer, page_bytes = Pacer(), _RELIST_POD_PAGE_BYTES if kind is kinds.POD else _RELIST_PAGE_BYTES
     else:  # No verb is answered during a first list.
         pacer, page_bytes = Pacer(rest=0), PAGE_BYTES
-    async with aclosing(pages(api, where, query, page_bytes)) as listed:
+    async with aclosing(pages(api, where, query, page_bytes, api.relist_turn if unseen else None)) as listed:
         async for page in listed:
             version = version_of(page)
             items = fields.sequence(page, "items")

@@ -13,6 +13,9 @@ from policy.model.fields import Json
 from policy.model.kinds import Kind
 from policy.model.pods import Pod
 
+_READS_AT_ONCE = 3
+"""After an API server restart each needs a new connection, and filter waits for every TLS handshake."""
+
 
 async def confirm(context: Context, node: str) -> None:
     """Afterwards, and until the next `await`, the ledger counts all that was on the node when this was called."""
@@ -59,7 +62,13 @@ def _is_cached_as_bound(context: Context, pod: Pod) -> bool:
 
 
 async def _read_claims(context: Context, keys: Collection[ClaimKey]) -> dict[ClaimKey, Claim]:
-    found = await asyncio.gather(*(kube_claims.read(context.api, key) for key in keys))
+    slots = asyncio.Semaphore(_READS_AT_ONCE)
+
+    async def read(key: ClaimKey) -> Claim | None:
+        async with slots:
+            return await kube_claims.read(context.api, key)
+
+    found = await asyncio.gather(*map(read, keys))
     return {claim.key: claim for claim in found if claim}
 
 

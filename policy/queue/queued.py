@@ -309,15 +309,17 @@ class QueuedWorkload:
         """`lost` is false if the workload leaves its victims' room of its own accord."""
         kept = {node for plan in phases.plans_of(phase) for node in plan.nodes}
         left = [p for plan in self.plans for p in plan.placements if p.node not in kept]
+        # Once the scheduler has nominated a node it evicts there, whether or not the watch shows that yet.
+        all_go = isinstance(phase, Unschedulable) and bool(getattr(self.phase, "alternatives", None))
         self.phase, self.changed, self.unreviewed = phase, None, NO_NODES
-        if (wasted := self._count_waste(left)) and lost and self.setbacks.lose_room(now):
+        if (wasted := self._count_waste(left, all_go)) and lost and self.setbacks.lose_room(now):
             seconds = self.setbacks.no_victims_until - now
             self.reports.append(reports.Paused(wasted[0].node, self.setbacks.losses, seconds))
         self.search_at = min(self.search_at, self.setbacks.next_end(now))
 
-    def _count_waste(self, placements: list[Placement]) -> list[Placement]:
+    def _count_waste(self, placements: list[Placement], all_go: bool = False) -> list[Placement]:
         """Returns those of the placements for which somebody has been evicted."""
-        counts = [(placement, sum(map(self.state.has_left, placement.victims))) for placement in placements]
+        counts = [(p, sum(all_go or self.state.has_left(uid) for uid in p.victims)) for p in placements]
         if total := sum(count for _, count in counts):
             self.reports.append(reports.Wasted(total))
         return [placement for placement, count in counts if count]

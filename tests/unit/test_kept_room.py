@@ -2,8 +2,10 @@
 
 import pytest
 
+from extender.sandbox import objects
 from policy.placement.evaluator import never
 from policy.planning import preemption, steps
+from tests.support.builders import running
 from tests.unit.test_gang_scheduling import cluster, fill, run_gang, start, submit
 
 
@@ -71,3 +73,28 @@ async def test_when_a_higher_priority_has_room_of_its_own_coming():
         sim.delete(f"{node}-{n}")
     await sim.run(1)
     assert (sim.held_nodes("high"), sim.held_nodes("mid")) == before
+
+
+async def test_a_victim_is_not_evicted_again_before_the_watch_shows_it():
+    sim = cluster(1)
+    fill(sim, "n0")
+    submit(sim, "g", 1, devices=1)
+    sim.fail_attempt("g-0", "cannot allocate all claims")
+    sim.watch_paused = True
+    await sim.run(1)
+    (victim,) = sim.terminating()
+    sim.pending.queued["g-0"].phase.evict_at = 0
+    sim.cache.dirty_nodes.add("n0")
+    await sim.run(1)
+    assert sim.writes.count((victim, "eviction")) == 1
+
+
+async def test_room_is_lost_although_the_watch_has_yet_to_show_the_schedulers_evictions():
+    sim = cluster(1)
+    sim.put(running("low", 60, node="n0", priority=1), objects.node("n0", 64))
+    sim.add_pending("urgent", 60, 9)
+    assert await sim.preempt("urgent", n0=["low"]) == {"n0": ["low"]}
+    sim.set_status("urgent", {"nominatedNodeName": "n0"})
+    sim.put(running("top", 30, node="n0", priority=10))
+    await sim.run(1)
+    assert sim.metric("wasted_evictions_total") == 1
