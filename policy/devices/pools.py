@@ -10,14 +10,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from cachetools import FIFOCache
-
 from policy.devices import cards, health, rules, selectors
 from policy.devices.cards import Card
 from policy.devices.health import Finding
 from policy.devices.rules import DeviceConfig, Rule
 from policy.devices.selectors import Answer
 from policy.model import matching
+from policy.model.caches import BoundedDict
 from policy.model.claims import ClaimKey
 from policy.model.matching import Taint
 from policy.model.nodes import Node
@@ -98,8 +97,8 @@ class DeviceSet:
     has_groups: bool = field(init=False)
     has_fractional_steps: bool = field(init=False)
     understood: bool = field(init=False)
-    _selections: FIFOCache[tuple[str, ...], tuple[Selection, dict[str, str]]] = field(
-        default_factory=lambda: FIFOCache(_MAX_SELECTIONS)
+    _selections: BoundedDict[tuple[str, ...], tuple[Selection, dict[str, str]]] = field(
+        default_factory=lambda: BoundedDict(_MAX_SELECTIONS)
     )
 
     def __post_init__(self) -> None:

@@ -30,6 +30,8 @@ class Supply:
     """The claim that has each share of the shareable ones."""
     is_compute: bool = False
     """The taken ones are CPU, memory or hugepages."""
+    lacking: int = 0
+    """At least so many more would have to be free. Zero proves nothing, and is given wherever counting cannot."""
 
     @property
     def matching(self) -> int:
@@ -38,14 +40,6 @@ class Supply:
     @property
     def needed(self) -> int:
         return self.matching or 1 if self.request.amount is None else self.request.amount
-
-    @property
-    def lacking(self) -> int:
-        """At least so many more would have to be free. Zero proves nothing, and is given wherever counting cannot."""
-        narrowed = self.request.amount is None and self.request.capacity  # `All` passes over devices too small.
-        if self.shareable or self.incomplete or self.request.admin or narrowed:
-            return 0
-        return max(self.needed - self.free, 0)
 
 
 def count(
@@ -58,15 +52,16 @@ def count(
     released: Container[ClaimKey] = (),
 ) -> Supply:
     supply = Supply(request)
-    if not (device_class := classes.get(request.device_class)):
-        return supply
-    for pool, source, device_set, _ in slice_infos:
-        for device_info in device_set.select(device_class.selectors + request.selectors, expired, match).items:
+    device_class = classes.get(request.device_class)
+    selectors = device_class.selectors + request.selectors if device_class else ()
+    for pool, source, device_set, _ in slice_infos if device_class else ():
+        is_unusable = source.name in pool.unusable
+        for device_info in device_set.select(selectors, expired, match).items:
             name = device_info.device.name
             if pool.overlay:
                 device_info = pool.overlay.get(name, device_info)
             uses = pool.uses.get(name)
-            if source.name in pool.unusable:
+            if is_unusable:
                 supply.incomplete += 1
             elif (device_info.findings and device_info.fault) or (
                 device_info.taints and matching.untolerated(device_info.taints, request.tolerations)
@@ -78,8 +73,12 @@ def count(
             elif promised and (pool.id, name) in promised:
                 supply.promised += 1
             elif uses and uses[0].claim not in released:
-                supply.is_compute = supply.is_compute or (not supply.taken and device_info.config.is_compute)
+                if not supply.taken:
+                    supply.is_compute = device_info.config.is_compute
                 supply.taken.append(uses[0].claim)
             else:
                 supply.free += 1
+    narrowed = request.amount is None and request.capacity  # `All` passes over devices too small.
+    if not (supply.shareable or supply.incomplete or request.admin or narrowed):
+        supply.lacking = max(supply.needed - supply.free, 0)
     return supply

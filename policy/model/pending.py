@@ -30,7 +30,9 @@ class Constraints:
     """Those that a node has to declare."""
 
     def admit(self, node: Node) -> bool:
-        return self.select(node) and not matching.untolerated(node.taints, self.tolerations)
+        if (self.labels or self.affinity is not None) and not self.select(node):
+            return False
+        return not (node.taints and matching.untolerated(node.taints, self.tolerations))
 
     def select(self, node: Node) -> bool:
         """By the selector and the node affinity alone."""

@@ -1,8 +1,8 @@
 """A first, quick look at every node for one kind of pod, which finds the order in which they are worth trying."""
 
-from collections import Counter
 from collections.abc import Collection, Container, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from policy.accounting import footprint
@@ -13,7 +13,7 @@ from policy.planning.plan import FREE, PreemptionCost
 from policy.planning.steps import Steps, each, step
 from policy.planning.victims import Victims
 from policy.state import node_info as node_infos
-from policy.state.node_info import NodeInfo, PodInfo
+from policy.state.node_info import NodeInfo
 
 _NODES_PER_STEP = 200
 
@@ -95,12 +95,12 @@ class Survey:
         if not (node_info := fit.node(name)) or not fit.pod.constraints.admit(node_info.node):
             return None
         supplies = fit.fast.estimator.supplies(node_info, fit.planner.expired)
-        if not (short := [options for options in supplies if all(supply.lacking for supply in options)]):
+        short = [options for options in supplies if 0 not in [supply.lacking for supply in options]]
+        if not short:
             return node_info, sum([supply.free for options in supplies for supply in options])
-        if victims and (fit.planner.state.unlisted(name) or all(_could_be_met(options, victims) for options in short)):
-            self._full[name] = max(
-                (o[0] for o in short if len(o) == 1), key=lambda supply: supply.lacking, default=None
-            )
+        if victims and (all(_could_be_met(options, victims) for options in short) or fit.planner.state.unlisted(name)):
+            certain = [options[0] for options in short if len(options) == 1]
+            self._full[name] = max(certain, key=attrgetter("lacking"), default=None)
         return None
 
     def _verdicts(self, some: list[NodeInfo]) -> list[Verdict]:
@@ -108,23 +108,24 @@ class Survey:
 
     def _floor(self, victims: Victims, name: str) -> tuple[PreemptionCost | None, str]:
         """The cost of as few victims as could be enough, each as cheap as the cheapest pod that is in the way."""
-        scenario, supply = self._fit.scenario, self._full[name]
-        placed, node_info = scenario.state.pod_infos, scenario.state.nodes().get(name)
-        in_the_way: Collection[PodInfo] = node_info.pods.values() if node_info else ()
-        fewest = 1
+        scenario, supply, fewest = self._fit.scenario, self._full[name], 1
+        placed, users = scenario.state.pod_infos, scenario.state.users
         if supply and len(supply.taken) >= supply.lacking:
-            claims = Counter(supply.taken)
-            holders = [[placed[uid] for uid in scenario.state.users.get(key, ()) if uid in placed] for key in claims]
+            claims = set(supply.taken)
+            holders = [[placed[uid].pod for uid in users.get(key, ()) if uid in placed] for key in claims]
             if not all(holders):  # A claim with no pod may be about to be freed.
                 return FREE, name
-            in_the_way = [holder for some in holders for holder in some]
-            most_claims = max([len(holder.pod.claims) for holder in in_the_way])
-            fewest = -(-supply.lacking // (max(claims.values()) * most_claims))
+            pods = [pod for some in holders for pod in some]
+            most = max(map(supply.taken.count, claims)) * max([len(pod.claims) for pod in pods])
+            fewest = -(-supply.lacking // most)
         elif supply or name not in self._short_of_amounts:  # Counting cannot say who it is.
             return FREE, name
-        if any(pod_info.pod.uid in scenario.removed for pod_info in in_the_way):
+        else:
+            node_info = scenario.state.nodes().get(name)
+            pods = [pod_info.pod for pod_info in node_info.pods.values()] if node_info else []
+        if scenario.removed and any(pod.uid in scenario.removed for pod in pods):
             return FREE, name
-        return victims.least_cost([pod_info.pod for pod_info in in_the_way], fewest), name
+        return victims.least_cost(pods, fewest), name
 
 
 def _could_be_met(options: list[Supply], victims: Victims) -> bool:

@@ -37,7 +37,7 @@ class Victims(NamedTuple):
         if not pods or (lowest := min([pod.attributes.priority for pod in pods])) >= self.below:
             return None
         lost = fewest if self.evicted and not any(pod.attributes.controller for pod in pods) else 0
-        return PreemptionCost(self.weight(lowest), lost, self.weight(lowest) * fewest, fewest)
+        return PreemptionCost(weight := self.weight(lowest), lost, weight * fewest, fewest)
 
 
 class VictimUnit(NamedTuple):

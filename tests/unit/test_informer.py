@@ -1,5 +1,6 @@
 """When a relist counts as contact, and when it is over, on a fake clock."""
 
+import asyncio
 import json
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ class SlowServer:
 
     def __init__(self):
         self.now, self.events, self.problems = 0, [], []
+        self.relist_turn = asyncio.Lock()
         self.informer = Informer(self, kinds.NODE, Store(), lambda: "/nodes")
         self.readiness = readiness.Readiness([self.informer], caught_up=0)
 
