@@ -50,26 +50,34 @@ def preempting(size: int) -> Json:
     *most, last = job(cluster, "urgent", size, GANG, priority=9)
     holders = list(preemption.holders(cluster, grace=0))
     with Rig([*cluster.hardware(), *holders, *most]) as rig:
-        extender, found = rig.start_ours(ALL_ON, "--scheduler-name=dra-extender"), dict[str, float]()
+        extender = rig.start_ours(ALL_ON, "--scheduler-name=dra-extender")
         rig.schedule_with(extender)
         waiting.until_idle(extender.process, seconds=3)
 
-        async def submit() -> None:
-            async with preemption.claims_following_pods(rig, holders) as ended:
-                async with scheduling.bindings(rig, size) as landings:
-                    began = time.monotonic()
-                    rig.store.put([last])
-                    async for _ in landings:
-                        found["secondsToLastBinding"] = time.monotonic() - began
-                found["secondsToFirstEviction"] = ended[0] - began
+        async def submit() -> Json:
+            async with (
+                preemption.claims_following_pods(rig, holders) as ended,
+                scheduling.bindings(rig, size) as landings,
+            ):
 
-        filters = relist.filters_during(extender, Probes(cluster).bodies(claims=False), lambda: asyncio.run(submit()))
+                def plan() -> None:
+                    rig.store.put([last])
+                    while not ended:
+                        time.sleep(0.05)
+
+                began, bodies = time.monotonic(), Probes(cluster).bodies(claims=False)
+                filters = await asyncio.to_thread(relist.filters_during, extender, bodies, plan)
+                async for _ in landings:
+                    pass
+            seconds = {"secondsToFirstEviction": ended[0] - began, "secondsToLastBinding": time.monotonic() - began}
+            return seconds | {"filtersUntilFirstEviction": filters}
+
+        found = asyncio.run(submit())
         return {
             "size": size,
             "planningSeconds": rigs.metric(extender, "planning_seconds_sum"),
             "searches": rigs.metric(extender, "planning_seconds_count"),
             "evictions": rigs.metric(extender, "evictions_total"),
-            "filters": filters,
         } | found
 
 
