@@ -16,7 +16,7 @@ _REST_SECONDS = 0.001
 """A real pause, as a verb needs several turns of the loop and each would otherwise wait for a slice."""
 STEP_SECONDS = 0.025
 """The most that one step of planning spends on selectors and searches, before it stops and is repeated."""
-_PLANNING_SLICE_SECONDS = 0.01
+_PLANNING_SLICE_SECONDS = 0.005
 _MAX_STALLS = 20
 _MAX_PLANNING_SECONDS = 20
 

@@ -14,7 +14,7 @@ from policy.planning.fit import Fit, Fits, Misfit, Obstacle
 from policy.planning.plan import FREE, Placement, Plan, PreemptionCost, Shortfall
 from policy.planning.planner import Planner
 from policy.planning.reprieve import Choice, Reprieve, cost_of
-from policy.planning.steps import Steps, step
+from policy.planning.steps import Steps, each, step
 from policy.planning.survey import Candidate, Survey
 from policy.planning.victims import Victims, VictimUnit, VictimUnits
 from policy.planning.workload import Member, Workload
@@ -156,7 +156,7 @@ class Solver:
             if first:
                 chosen[0] = (chosen[0][0], chosen[0][1]._replace(units=[first, *chosen[0][1].units]))
             chosen = yield from sparing.spare_needless(self.fits, chosen)
-            placements = [self._placement(choice) for _, choice in chosen]
+            placements = yield from each(self._placement, [choice for _, choice in chosen])
             return Plan(placements, cost_of(unit for _, choice in chosen for unit in choice.units))
 
     def _take(self, choice: Choice) -> set[str]:

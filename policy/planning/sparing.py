@@ -27,6 +27,7 @@ def spare_needless(fits: Fits, chosen: Sequence[tuple[Member, Choice]]) -> Steps
     sparing = _Sparing(fits, chosen)
     yield from sparing.find_spare_room()
     for unit, owner in sorted(sparing.owners.values(), key=lambda owned: owned[0].cost, reverse=True):
+        yield False
         yield from sparing.try_without(unit, owner)
     return sparing.chosen()
 
