@@ -82,14 +82,13 @@ def preempting(size: int) -> Json:
 
 
 def resting(nodes: int, gangs: int, seconds: float) -> Json:
-    """Four nodes are free, and each gang needs five to eight. The scheduler runs, and retries as it likes."""
+    """Four nodes are free, and each gang needs five to eight. It is timed once the scheduler has tried every member."""
     cluster = Generator(nodes, types=(_NODE,))
     holders = [obj for obj in preemption.holders(cluster) if obj["metadata"]["name"] >= f"filler-{cluster.names[4]}"]
     jobs = [obj for n in range(gangs) for obj in job(cluster, f"job-{n}", 5 + n % 4, GANG)]
     with Rig([*cluster.hardware(), *holders, *jobs]) as rig:
         extender = rig.start_ours(ALL_ON, "--scheduler-name=dra-extender")
-        rig.schedule_with(extender)
-        waiting.until_idle(extender.process, seconds=5)
+        waiting.until_idle(rig.schedule_with(extender), seconds=5)
         share = waiting.share_of_core(extender, seconds)
         return {
             "nodes": nodes,
