@@ -12,8 +12,7 @@ from policy.planning.planner import Planner
 from policy.planning.solver import Limits, Solver
 from policy.planning.steps import Steps
 from policy.planning.victims import Victims
-from policy.planning.workload import Member, Workload, made_again
-from policy.state import node_info
+from policy.planning.workload import Workload, made_again, size_of
 from policy.state.node_info import PodInfo
 
 _MAX_ATTEMPTS = 16
@@ -62,7 +61,8 @@ def _place_again(
     for placement in plan.placements:
         scenario.place(placement.pod_info, placement.claims)
     solver, placements, elsewhere = Solver(planner, scenario), [], sorted(set(nodes) - plan.nodes)
-    for pod_info, member in sorted(zip(moving, members, strict=True), key=lambda pair: _size(*pair), reverse=True):
+    pairs = zip(moving, members, strict=True)
+    for pod_info, member in sorted(pairs, key=lambda pair: size_of(pair[1].claims, pair[0].total), reverse=True):
         if isinstance(found := (yield from solver.solve(Workload.of(*member), elsewhere)), Shortfall):
             return pod_info.pod
         (placement,) = found.placements
@@ -70,11 +70,6 @@ def _place_again(
         successor = replace(member.pod, uid=f"after-{member.pod.uid}", claims=())
         placements.append(Placement(replace(placement.pod_info, pod=successor), victims=(member.pod.uid,)))
     return placements
-
-
-def _size(pod_info: PodInfo, member: Member) -> tuple[int, float]:
-    devices = sum(r.amount or 1 for claim in member.claims for options in claim.spec.requests for r in options[:1])
-    return devices, node_info.dominant_size(pod_info.total.items())
 
 
 def _likeness(pod: Pod) -> Hashable:

@@ -12,7 +12,7 @@ from policy.planning.fit import Fit
 from policy.planning.plan import FREE, PreemptionCost
 from policy.planning.steps import Steps, each, step
 from policy.planning.victims import Victims
-from policy.state import node_info as node_infos
+from policy.planning.workload import size_of
 from policy.state.node_info import NodeInfo
 
 _NODES_PER_STEP = 200
@@ -46,10 +46,7 @@ class Survey:
 
     @property
     def size(self) -> tuple[int, float]:
-        """The pod's devices, and then its amounts. Larger pods are placed first."""
-        requests = [options[0] for claim in self._fit.claims for options in claim.spec.requests if options]
-        total = footprint.total(self._fit.pod.resources)
-        return sum(request.amount or 1 for request in requests), node_infos.dominant_size(total.items())
+        return size_of(self._fit.claims, footprint.total(self._fit.pod.resources))
 
     def look_at(self, nodes: Sequence[str], victims: Victims | None) -> Steps[None]:
         counted = [found for found in (yield from each(partial(self._count, victims), nodes)) if found]

@@ -9,8 +9,9 @@ from policy.model.claims import Claim
 from policy.model.gangs import Gang
 from policy.model.pod_resources import PodResources
 from policy.model.pods import EXTENDED, Pod
+from policy.model.quantity import Amounts
 from policy.state.cluster_state import ClusterState
-from policy.state.node_info import PodInfo
+from policy.state.node_info import PodInfo, dominant_size
 from policy.state.scenario import Scenario
 
 
@@ -77,6 +78,12 @@ class Workload(NamedTuple):
         for member in self.members:
             alike.setdefault(member.signature, []).append(member)
         return list(alike.values())
+
+
+def size_of(claims: Iterable[Claim], total: Amounts) -> tuple[int, float]:
+    """A pod's devices, and then its amounts. Larger pods are placed first."""
+    requests = [options[0] for claim in claims for options in claim.spec.requests if options]
+    return sum(request.amount or 1 for request in requests), dominant_size(total.items())
 
 
 def priority_of(pod: Pod, gang: Gang | None) -> int:
