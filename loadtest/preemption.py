@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
+from itertools import product
 
 import orjson
 
@@ -25,15 +26,19 @@ from policy.model.fields import Json
 _NODE = generator.LARGE[2]
 _PROFILE = "tried-earlier"
 """The waiting pods' scheduler. It does not run, as one attempt for each on every node would take hours."""
-_OURS, _ATTEMPT = "dra-extender", "the scheduler's failed attempt"
+_OURS, _AGAIN = "dra-extender", "dra-extender, for a pod like the last"
+_ATTEMPT = "the scheduler's failed attempt"
 """We learn of the pod from that attempt, so its time is part of ours."""
 _FAILED = {"type": "PodScheduled", "status": "False", "message": "0/1 nodes: cannot allocate all claims"}
 
 
 def measure(nodes: int, waiters: int, repeats: int, rest_seconds: float) -> Json:
-    """Two pods fill each node's GPUs and CPUs. The stock scheduler preempts for the CPUs, and we for the GPUs."""
+    """Two pods fill each node's GPUs and CPUs. The stock scheduler preempts for the CPUs, and we for the GPUs.
+
+    Each turn has a new kind of claim, so our first search has to count every node's devices. A second pod follows.
+    """
     cluster = Generator(nodes, types=(_NODE,))
-    seconds: dict[str, list[float]] = {DEFAULT_SCHEDULER: [], _OURS: [], _ATTEMPT: []}
+    seconds: dict[str, list[float]] = {DEFAULT_SCHEDULER: [], _OURS: [], _AGAIN: [], _ATTEMPT: []}
     with Rig([*cluster.hardware(), *holders(cluster), *_waiters(cluster, waiters)]) as rig:
         extender = rig.start_ours(ALL_ON, "--scheduler-name=dra-extender", f"--scheduler-name={_PROFILE}")
         waiting.until_idle(extender.process)
@@ -50,11 +55,16 @@ def measure(nodes: int, waiters: int, repeats: int, rest_seconds: float) -> Json
         "waiting": waiters,
         "restingCpuPercent": rest * 100,
         "secondsToFirstEviction": {name: spread(values) for name, values in seconds.items()},
-        "oursToStock": spread([ours / stock for stock, ours, _ in zip(*seconds.values(), strict=True)]),
-        "attemptToStock": spread([attempt / stock for stock, _, attempt in zip(*seconds.values(), strict=True)]),
-        "oursToAttempt": spread([ours / attempt for _, ours, attempt in zip(*seconds.values(), strict=True)]),
+        "oursToStock": _ratios(seconds[_OURS], seconds[DEFAULT_SCHEDULER]),
+        "attemptToStock": _ratios(seconds[_ATTEMPT][::2], seconds[DEFAULT_SCHEDULER]),
+        "oursToAttempt": _ratios(seconds[_OURS], seconds[_ATTEMPT][::2]),
+        "againToAttempt": _ratios(seconds[_AGAIN], seconds[_ATTEMPT][1::2]),
         "filters": filters,
     }
+
+
+def _ratios(some: list[float], others: list[float]) -> Json:
+    return spread([one / other for one, other in zip(some, others, strict=True)])
 
 
 async def _race(rig: Rig, seconds: dict[str, list[float]], turns: range) -> None:
@@ -63,9 +73,10 @@ async def _race(rig: Rig, seconds: dict[str, list[float]], turns: range) -> None
         if not turns[0]:
             await api.post("/api/v1/namespaces", {"metadata": {"name": "fillers"}})
             await api.post("/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": "urgent"}, "value": 9})
-        for turn, scheduler in ((turn, scheduler) for turn in turns for scheduler in (DEFAULT_SCHEDULER, _OURS)):
-            name, ours = f"urgent-{turn}-{scheduler}", scheduler != DEFAULT_SCHEDULER
-            await client.create(objects.claim(name, objects.request(GPU, _NODE.gpus)))
+        for turn, (n, racer) in product(turns, enumerate((DEFAULT_SCHEDULER, _OURS, _AGAIN))):
+            name, ours = f"urgent-{turn}-{n}", racer != DEFAULT_SCHEDULER
+            scheduler = _OURS if ours else DEFAULT_SCHEDULER
+            await client.create(objects.claim(name, objects.request(GPU, _NODE.gpus) | {"name": f"r{turn}"}))
             needs: Json = {"claims": [name]} if ours else {"cpu": _NODE.cpus}
             version = (await api.get(where, {"limit": 1}))["metadata"]["resourceVersion"]
             async with api.lines(where, {"watch": "true", "resourceVersion": version}, 900) as lines:
@@ -79,7 +90,7 @@ async def _race(rig: Rig, seconds: dict[str, list[float]], turns: range) -> None
                         failed = min(failed, taken)
                     if len(times) == 2:
                         break
-            seconds[scheduler].append(min(times.values()))
+            seconds[racer].append(min(times.values()))
             seconds[_ATTEMPT] += [failed] * ours
             # The node goes, so that the next pod cannot take these victims' room.
             await client.delete(await client.pod(name))

@@ -5,6 +5,7 @@ import math
 import time
 from collections import ChainMap
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -27,6 +28,8 @@ from policy.placement import budgets
 T = TypeVar("T")
 
 CALLS_AT_ONCE = 16
+_GUARDED_AT_ONCE = 4
+"""So many plans evict under a budget at once, each one pod at a time. More would only conflict with each other."""
 _ASKED_SECONDS = 20
 _JOB_SECONDS = 60
 """How long a Job's status is given to show an eviction of ours."""
@@ -83,6 +86,7 @@ class Executor:
         """The Jobs of which we have just evicted a pod, each with the retries that this leaves it."""
         self._asked = TTLCache[str, None](math.inf, _ASKED_SECONDS, self.clock)
         """The UIDs of the latest victims. Two plans can share one, before the watch shows it terminating."""
+        self._guarded = asyncio.Semaphore(_GUARDED_AT_ONCE)
 
     @property
     def jobs(self) -> ChainMap[ClaimKey, Job]:
@@ -97,16 +101,16 @@ class Executor:
         """
         running = [victim for victim in victims if not victim.terminating]
         is_guarded = await self._rehearse(running) if running else False
-        self._require_current()
-        if not await eviction.is_still_wanted():
-            raise ApiError(409, "the cluster has changed since the victims were chosen")
-        await eviction.record()
-        for start in range(0, len(victims), MAX_QUEUED // 2):
-            if start:
-                await self.events.flush()
-            some = victims[start : start + MAX_QUEUED // 2]
-            # Evictions under one budget would only conflict with each other.
-            await call_each(lambda victim: self._evict(victim, eviction), some, 1 if is_guarded else CALLS_AT_ONCE)
+        async with self._guarded if is_guarded else nullcontext():
+            self._require_current()
+            if not await eviction.is_still_wanted():
+                raise ApiError(409, "the cluster has changed since the victims were chosen")
+            await eviction.record()
+            for start in range(0, len(victims), MAX_QUEUED // 2):
+                if start:
+                    await self.events.flush()
+                some = victims[start : start + MAX_QUEUED // 2]
+                await call_each(lambda victim: self._evict(victim, eviction), some, 1 if is_guarded else CALLS_AT_ONCE)
 
     def _require_current(self) -> None:
         if self.readiness.problem() or self.readiness.relisting():

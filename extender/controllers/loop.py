@@ -1,6 +1,7 @@
 """The loop that every controller runs: wait until ready, take, reconcile, and requeue with backoff."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -40,15 +41,17 @@ class ControllerLoop(Generic[K]):
     readiness: Readiness
     reconcile: Callable[[K], Awaitable[None]]
     gather_seconds: float = 0
-    """How long to wait for further keys once there is one."""
+    """The least pause between two rounds, in which keys gather."""
     _failures: Counter[K] = field(default_factory=Counter)
 
     async def run(self) -> None:
+        ended = time.monotonic()
         while True:
             await self.queue.wait()
-            await asyncio.sleep(self.gather_seconds)
+            await asyncio.sleep(max(ended + self.gather_seconds - time.monotonic(), 0))
             with faults.logged(self.failure):
                 await self.run_round()
+            ended = time.monotonic()
 
     async def run_round(self) -> None:
         await self.readiness.wait_until_ready()

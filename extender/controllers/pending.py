@@ -30,7 +30,7 @@ from policy.queue.writes import Write
 _GATHER_SECONDS = 0.02
 _RETRY_SECONDS = 1
 """How soon to look again at a pod that bind has in hand."""
-_PLANS_AT_ONCE = 4
+_PLANS_AT_ONCE = 32
 
 log = structlog.get_logger()
 
@@ -92,9 +92,9 @@ class PendingController:
         elif isinstance(queued.phase, Evicting):
             queued.give_up(self.pending.clock())
         else:
-            await self.write(queued)
+            await self._write_all(queued)
 
-    async def write(self, queued: QueuedWorkload) -> None:
+    async def _write_all(self, queued: QueuedWorkload) -> None:
         """A write can make a second one due, as when a nomination is cleared and set again."""
         for _ in range(2):
             await executing.call_each(partial(self._write, queued, outdated := list[ApiError]()), writes.due(queued))
@@ -119,6 +119,7 @@ class PendingController:
             with faults.logged("could not evict", workload=str(workload)):
                 try:
                     async with self._slots:
+                        await self._write_all(queued)
                         present = filter(None, map(pending.cluster.ledger.pod_infos.get, phase.plan.victims))
                         await self.executor.carry_out([pod_info.pod for pod_info in present], eviction)
                     status = 200
@@ -184,7 +185,8 @@ class _PlanEviction:
         pending, plan = self.controller.pending, self.phase.plan
         deadline = pending.evaluators.deadline(pacing.STEP_SECONDS)
         steps = review(pending.evaluators.planner(deadline), self.workload, plan, None, self.queued.trusted)
-        if not (judged := await pacing.take_steps(steps, deadline)) or self.queued.phase is not self.phase:
+        judged = await pacing.take_steps(steps, deadline)
+        if not (judged and self.queued.phase is self.phase and pending.queued.get(self.workload.key) is self.queued):
             return False
         self.phase.plan = judged
         pending.store(self.workload.key)
@@ -192,12 +194,7 @@ class _PlanEviction:
         return any(map(pending.cluster.state.has_left, plan.victims)) or (is_whole and not judged.is_ready)
 
     async def record(self) -> None:
-        await self.controller.write(self.queued)
-        if (
-            self.queued.phase is not self.phase
-            or self.controller.pending.queued.get(self.workload.key) is not self.queued
-        ):
-            raise ApiError(409, "the workload has moved on")
+        """That is done before the budgets are read. After any write, the API server's next look at them takes 0.1 s."""
 
     def cause(self, victim: Pod) -> Cause:
         workload, node = self.workload, self._nodes[victim.uid]

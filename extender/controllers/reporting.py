@@ -27,8 +27,8 @@ class Reporter:
 
     def __call__(self, key: Hashable, report: Report) -> None:
         match report:
-            case reports.Wasted(evictions):
-                self.metrics.wasted_evictions.inc(evictions)
+            case reports.Wasted(evictions, is_lost):
+                self.metrics.wasted_evictions.labels("RoomLost" if is_lost else "FoundOtherRoom").inc(evictions)
             case reports.NominationFailed():
                 self.metrics.failed_wakeups.inc()
             case reports.GangStarted(seconds):

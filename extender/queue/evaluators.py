@@ -18,12 +18,14 @@ from policy.placement.estimator import CostEstimator, PricingInputs
 from policy.placement.evaluator import Evaluator, never
 from policy.placement.forecast_cache import ForecastCache, NewClaims
 from policy.placement.verdict import Verdict
+from policy.planning.device_count import DeviceCount
 from policy.planning.held_room import HeldRoom
 from policy.planning.planner import Planner
 from policy.state.holds import Holds
 from policy.state.node_info import NodeInfo, PodInfo
 
 MAX_ESTIMATORS = 128
+_MAX_COUNTED_CLAIMS = 8
 FORECAST_SECONDS = 0.05
 """The most that one call spends on selectors and searches. Past it, nodes pass and bind decides."""
 
@@ -54,6 +56,7 @@ class Evaluators:
         self._holds, self._refusals = holds, refusals
         self._estimators: LRUCache[Hashable, CostEstimator] = LRUCache(MAX_ESTIMATORS)
         self._forecast_caches: LRUCache[Hashable, ForecastCache] = LRUCache(MAX_ESTIMATORS)
+        self._counts: LRUCache[Hashable, dict[str, DeviceCount]] = LRUCache(_MAX_COUNTED_CLAIMS)
 
     def deadline(self, seconds: float = FORECAST_SECONDS) -> Deadline:
         return Deadline(self.clock, seconds)
@@ -61,7 +64,14 @@ class Evaluators:
     def planner(self, expired: Expired = never) -> Planner:
         cluster = self.cluster
         return Planner(
-            cluster.state, self._holds, cluster.policy, self._evaluator, self._ranks, self.wall_clock(), expired
+            cluster.state,
+            self._holds,
+            cluster.policy,
+            self._evaluator,
+            self._ranks,
+            self._device_counts,
+            self.wall_clock(),
+            expired,
         )
 
     def claims_of(self, pod: Pod) -> list[Claim]:
@@ -150,6 +160,13 @@ class Evaluators:
             if not exact:
                 self._forecast_caches[key] = forecasts
         return forecasts
+
+    def _device_counts(self, new_claims: NewClaims) -> dict[str, DeviceCount]:
+        """They are dropped once most of their nodes have gone."""
+        key = self.cluster.generation, new_claims
+        if len(self._counts.setdefault(key, {})) > 2 * len(self.cluster.nodes.items):
+            self._counts[key] = {}
+        return self._counts[key]
 
     def _ranks(self, node_infos: Sequence[NodeInfo], verdicts: Sequence[Verdict]) -> list[int]:
         return scoring.ranks(node_infos, verdicts, self.cluster.policy.scoring, self.cluster.packing.packer())

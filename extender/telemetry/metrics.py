@@ -74,7 +74,9 @@ class Metrics(ProcessMetrics):
         self.failed_wakeups = self._counter("wakeup_failures", "Nominations that did not place their pod.")
         self.evictions = self._counter("evictions", "Pods that we evicted.")
         self.device_evictions = self._counter("device_evictions", "Pods that we evicted from a device.")
-        self.wasted_evictions = self._counter("wasted_evictions", "Victims whose room their preemptor did not get.")
+        self.wasted_evictions = self._counter(
+            "wasted_evictions", "Victims whose room their preemptor did not get.", reason=("RoomLost", "FoundOtherRoom")
+        )
         self.moves = self._counter("moves", "Pods that consolidation evicted.")
         self.failed_barriers = self._counter("gang_barriers_failed", "Times that a gang's binds were all refused.")
         self.planning = Histogram(

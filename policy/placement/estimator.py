@@ -36,6 +36,7 @@ class CostEstimator:
 
     def __init__(self, demand: Demand, inputs: PricingInputs, forecasts: ForecastCache) -> None:
         self._demand, self._inputs, self._forecasts = demand, inputs, forecasts
+        self.new_claims = forecasts.new_claims
         self._new = [use for use in demand.claims if use.claim.results is None]
         self._allocated = [
             ClaimDevices(

@@ -61,7 +61,7 @@ class ForecastCache:
         exact: bool,
         match: Match = match_in_process,
     ) -> None:
-        self._new_claims, self._classes, self._minor, self._exact = new_claims, classes, minor, exact
+        self.new_claims, self._classes, self._minor, self._exact = new_claims, classes, minor, exact
         self._match = match
         self._too_large = sum(spec.size for spec in new_claims.specs) + len(new_claims.backed) > MAX_ALTERNATIVES
         self._by_layout: BoundedDict[object, NodeForecast | None] = BoundedDict(MAX_REMEMBERED)
@@ -94,7 +94,7 @@ class ForecastCache:
 
     def _wanted(self, node_info: NodeInfo) -> tuple[tuple[Request, ...], tuple[ClaimSpec, ...]]:
         """A NodeForecast's `served` and `specs`."""
-        specs, backed, has_extended_claim = self._new_claims
+        specs, backed, has_extended_claim = self.new_claims
         served = tuple([request for request in backed if not node_info.node.allocatable.get(request.name)])
         if served and not has_extended_claim:
             specs += (ClaimSpec(tuple((request,) for request in served)),)

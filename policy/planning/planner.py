@@ -10,7 +10,9 @@ from policy.devices.pools import Expired
 from policy.model.claims import Claim, ClaimKey
 from policy.model.pods import Pod
 from policy.placement.evaluator import Evaluator, never
+from policy.placement.forecast_cache import NewClaims
 from policy.placement.verdict import Verdict
+from policy.planning.device_count import DeviceCount
 from policy.planning.workload import Workload
 from policy.state.cluster_state import ClusterState
 from policy.state.holds import Holds
@@ -37,6 +39,8 @@ class Planner:
     evaluator: Evaluators
     ranks: Callable[[Sequence[NodeInfo], Sequence[Verdict]], list[int]]
     """Of nodes that fit a pod. Lower is better."""
+    device_counts: Callable[[NewClaims], dict[str, DeviceCount]]
+    """By node, what earlier searches have counted for the same claims. A survey adds to it."""
     now: float
     """In seconds since 1970, to compare with the times on pods."""
     expired: Expired = never

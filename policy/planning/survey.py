@@ -2,16 +2,15 @@
 
 from collections.abc import Collection, Container, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import NamedTuple
 
 from policy.accounting import footprint
-from policy.devices.supply import Supply
 from policy.placement.verdict import ABOUT_DEVICES, Reason, Verdict
+from policy.planning.device_count import count_devices
 from policy.planning.fit import Fit
 from policy.planning.plan import FREE, PreemptionCost
 from policy.planning.steps import Steps, each, step
-from policy.planning.victims import Victims
+from policy.planning.victims import Holders, Victims
 from policy.planning.workload import size_of
 from policy.state.node_info import NodeInfo
 
@@ -39,9 +38,10 @@ class Survey:
         """The quota that holds the pod back, if one does."""
         self._free: dict[str, int] = {}
         """The rank of each node that may have room now."""
-        self._full: dict[str, Supply | None] = {}
-        """For each of the others, the request that lacks the most devices, if one lacks any."""
+        self._full: dict[str, Holders | None] = {}
+        """Who is in the way on each of the others, or None if counting cannot say."""
         self._short_of_amounts: set[str] = set()
+        self._counts = fit.planner.device_counts(fit.fast.estimator.new_claims)
         self._floors: dict[str, Candidate] | None = None
 
     @property
@@ -91,13 +91,17 @@ class Survey:
         fit = self._fit
         if not (node_info := fit.node(name)) or not fit.pod.constraints.admit(node_info.node):
             return None
-        supplies = fit.fast.estimator.supplies(node_info, fit.planner.expired)
-        short = [options for options in supplies if 0 not in [supply.lacking for supply in options]]
-        if not short:
-            return node_info, sum([supply.free for options in supplies for supply in options])
-        if victims and (all(_could_be_met(options, victims) for options in short) or fit.planner.state.unlisted(name)):
-            certain = [options[0] for options in short if len(options) == 1]
-            self._full[name] = max(certain, key=attrgetter("lacking"), default=None)
+        if not ((count := self._counts.get(name)) and count.is_of(node_info)):
+            supplies = fit.fast.estimator.supplies(node_info, fit.planner.expired)
+            count = count_devices(node_info, supplies, fit.planner.state)
+            if node_info.generation:
+                self._counts[name] = count
+        if count.free is not None:
+            return node_info, count.free
+        if victims and (
+            (count.could_be_met and (victims.frees_all_devices or count.is_compute)) or fit.planner.state.unlisted(name)
+        ):
+            self._full[name] = count.holders
         return None
 
     def _verdicts(self, some: list[NodeInfo]) -> list[Verdict]:
@@ -105,25 +109,11 @@ class Survey:
 
     def _floor(self, victims: Victims, name: str) -> tuple[PreemptionCost | None, str]:
         """The cost of as few victims as could be enough, each as cheap as the cheapest pod that is in the way."""
-        scenario, supply, fewest = self._fit.scenario, self._full[name], 1
-        placed, users = scenario.state.pod_infos, scenario.state.users
-        if supply and len(supply.taken) >= supply.lacking:
-            claims = set(supply.taken)
-            holders = [[placed[uid].pod for uid in users.get(key, ()) if uid in placed] for key in claims]
-            if not all(holders):  # A claim with no pod may be about to be freed.
-                return FREE, name
-            pods = [pod for some in holders for pod in some]
-            most = max(map(supply.taken.count, claims)) * max([len(pod.claims) for pod in pods])
-            fewest = -(-supply.lacking // most)
-        elif supply or name not in self._short_of_amounts:  # Counting cannot say who it is.
+        scenario, holders = self._fit.scenario, self._full[name]
+        if name in self._short_of_amounts:
+            if not (node_info := scenario.state.nodes().get(name)) or not node_info.pods:
+                return None, name
+            holders = Holders.of([pod_info.pod for pod_info in node_info.pods.values()], 1)
+        if not holders or not scenario.removed.keys().isdisjoint(holders.uids):
             return FREE, name
-        else:
-            node_info = scenario.state.nodes().get(name)
-            pods = [pod_info.pod for pod_info in node_info.pods.values()] if node_info else []
-        if scenario.removed and any(pod.uid in scenario.removed for pod in pods):
-            return FREE, name
-        return victims.least_cost(pods, fewest), name
-
-
-def _could_be_met(options: list[Supply], victims: Victims) -> bool:
-    return any(len(s.taken) >= s.lacking and (victims.frees_all_devices or s.is_compute) for s in options)
+        return victims.least_cost(holders), name

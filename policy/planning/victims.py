@@ -13,6 +13,22 @@ from policy.state.node_info import PodInfo
 from policy.state.scenario import Scenario
 
 
+class Holders(NamedTuple):
+    """The pods that have what another lacks on one node."""
+
+    uids: list[str]
+    lowest_priority: int
+    are_bare: bool
+    """None of them has a controller."""
+    fewest: int
+    """At least so many have to go."""
+
+    @classmethod
+    def of(cls, pods: Collection[Pod], fewest: int) -> "Holders":
+        lowest, is_owned = min([p.attributes.priority for p in pods]), any(p.attributes.controller for p in pods)
+        return cls([pod.uid for pod in pods], lowest, not is_owned, fewest)
+
+
 class Victims(NamedTuple):
     """One use of the solver: who may go, and what their going is worth."""
 
@@ -32,12 +48,14 @@ class Victims(NamedTuple):
     def weight(self, priority: int) -> int:
         return priority + PRIORITY_OFFSET if self.by_priority else 1
 
-    def least_cost(self, pods: Collection[Pod], fewest: int) -> PreemptionCost | None:
-        """No `fewest` of these pods cost less. None if none of them may go."""
-        if not pods or (lowest := min([pod.attributes.priority for pod in pods])) >= self.below:
+    def least_cost(self, holders: Holders) -> PreemptionCost | None:
+        """No victims among them cost less. None if none of them may go."""
+        _, lowest, are_bare, fewest = holders
+        if lowest >= self.below:
             return None
-        lost = fewest if self.evicted and not any(pod.attributes.controller for pod in pods) else 0
-        return PreemptionCost(weight := self.weight(lowest), lost, weight * fewest, fewest)
+        return PreemptionCost(
+            weight := self.weight(lowest), fewest * (self.evicted and are_bare), weight * fewest, fewest
+        )
 
 
 class VictimUnit(NamedTuple):

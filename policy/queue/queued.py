@@ -244,6 +244,14 @@ class QueuedWorkload:
         else:  # Others see the hold by its nomination. It is written once, as the scheduler will clear it.
             self.await_victims(plan, now, now, nominations=1)
 
+    def replace_plan(self, old: Plan, new: Plan, now: float) -> None:
+        """A gang has lost some of its room. It goes straight to a new plan, so that the rest is held throughout."""
+        lost = [placement for placement in old.placements if placement.node not in new.nodes]
+        self._count_waste(lost, True)
+        self._count_loss((lost or old.placements)[0].node, now)
+        self.phase = Unschedulable()
+        self.adopt(new, now)
+
     def await_victims(self, plan: Plan, evict_at: float, now: float, nominations: int = 0) -> AwaitingVictims:
         self._enter(phase := AwaitingVictims(plan, evict_at, now + RECHECK_SECONDS, nominations), now, lost=False)
         self.unreviewed = None
@@ -300,7 +308,7 @@ class QueuedWorkload:
             self._enter(Unschedulable(), now)
 
     def bound(self, uid: str, node: str, now: float) -> None:
-        self._count_waste([p for plan in self.plans if (p := plan.by_uid.get(uid)) and p.node != node])
+        self._count_waste([p for plan in self.plans if (p := plan.by_uid.get(uid)) and p.node != node], False)
         planned = self.plan.by_uid if self.plan and self.is_gang else {}
         if uid in planned and not any(other != uid and other in planned for other in self.pods):
             self.reports.append(reports.GangStarted(now - self.since))
@@ -312,16 +320,19 @@ class QueuedWorkload:
         # Once the scheduler has nominated a node it evicts there, whether or not the watch shows that yet.
         all_go = isinstance(phase, Unschedulable) and bool(getattr(self.phase, "alternatives", None))
         self.phase, self.changed, self.unreviewed = phase, None, NO_NODES
-        if (wasted := self._count_waste(left, all_go)) and lost and self.setbacks.lose_room(now):
-            seconds = self.setbacks.no_victims_until - now
-            self.reports.append(reports.Paused(wasted[0].node, self.setbacks.losses, seconds))
+        if (wasted := self._count_waste(left, lost, all_go)) and lost:
+            self._count_loss(wasted[0].node, now)
         self.search_at = min(self.search_at, self.setbacks.next_end(now))
 
-    def _count_waste(self, placements: list[Placement], all_go: bool = False) -> list[Placement]:
+    def _count_loss(self, node: str, now: float) -> None:
+        if self.setbacks.lose_room(now):
+            self.reports.append(reports.Paused(node, self.setbacks.losses, self.setbacks.no_victims_until - now))
+
+    def _count_waste(self, placements: list[Placement], lost: bool, all_go: bool = False) -> list[Placement]:
         """Returns those of the placements for which somebody has been evicted."""
         counts = [(p, sum(all_go or self.state.has_left(uid) for uid in p.victims)) for p in placements]
         if total := sum(count for _, count in counts):
-            self.reports.append(reports.Wasted(total))
+            self.reports.append(reports.Wasted(total, lost))
         return [placement for placement, count in counts if count]
 
     def _follow_scheduler(self, uid: str, node: str, now: float) -> None:

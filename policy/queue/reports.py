@@ -20,6 +20,8 @@ class Wasted(NamedTuple):
     """So many pods were evicted for room that it does not get."""
 
     evictions: int
+    is_lost: bool
+    """False if the workload has found room that was free sooner."""
 
 
 class Stuck(NamedTuple):

@@ -55,6 +55,7 @@ class Turn:
                 yield from self._review_held_nodes(phase)
                 return
             plan = yield from review(self.planner, self.workload, phase.plan, nodes, queued.trusted)
+            other = None if plan else (yield from self._another_plan(phase))
         except GeneratorExit:  # Time has run out, so it is judged again.
             queued.unreviewed = None
             raise
@@ -62,7 +63,9 @@ class Turn:
             return
         if not plan:
             queued.reports += map(reports.Stuck, self._stuck(phase.plan))
-        if isinstance(phase, AwaitingVictims):
+        if other:
+            queued.replace_plan(phase.plan, other, self.now)
+        elif isinstance(phase, AwaitingVictims):
             self._go_on_waiting(phase, plan)
         elif plan and plan.is_ready:
             phase.plan = plan
@@ -170,6 +173,20 @@ class Turn:
         held = {node for plan in queued.plans for node in plan.nodes}
         held.update(pod.record.node for pod in queued.pods.values() if pod.record)
         return Limits(queued.trusted, held, may_use, lambda node: setbacks.unevictable.get(node, -math.inf) <= self.now)
+
+    def _another_plan(self, phase: AwaitingVictims | Nominated) -> Steps[Plan | None]:
+        """For a gang that has evicted, and then lost a node. After one such loss it evicts nobody more."""
+        queued, planner, lost = self.queued, self.planner, phase.plan
+        has_evicted = any(map(planner.state.has_left, lost.victims))
+        if not (queued.is_gang and has_evicted) or lost.replacements or getattr(phase, "passed", None):
+            return None
+        victims = preemption.victims_of(planner, self.workload)
+        if queued.setbacks.losses + 1 >= setbacks.MAX_LOSSES:
+            victims = victims._replace(below=-math.inf)
+        found = yield from preemption.plan(
+            planner, self.workload, sorted(planner.state.nodes()), victims, self._limits()
+        )
+        return found if isinstance(found, Plan) else None
 
     def _go_on_waiting(self, phase: AwaitingVictims, plan: Plan | None) -> None:
         queued, state, now = self.queued, self.planner.state, self.now

@@ -175,7 +175,7 @@ async def test_killed_between_two_evictions_the_next_process_finishes_on_the_sam
         return second.hits
 
     await until(held, "the second eviction")
-    (first,) = await cluster.terminating()
+    (first,) = await until(cluster.terminating, "the first eviction")  # The two are sent together.
     await cluster.restart_extender()
     node = first.partition("-")[2]
     await cluster.evicted(f"low-{node}", f"mid-{node}")

@@ -87,9 +87,15 @@ class GangHistory:
                 existing = [m for m in members if m.made <= first.bound and m.counts_at(first.bound)]
                 started = [m for m in existing if min(m.bound, m.left) <= self._end_of_writes(first.bound)]
                 if len(started) < gang_size(first.pod):
-                    self._faults.append(f"part of a gang: {name_of(first.pod)} was bound as one of {len(started)}")
+                    history = self._history(members, first.bound)
+                    self._faults.append(f"part of a gang: {name_of(first.pod)} was one of {len(started)}: {history}")
                 if first.unallocated and not self._is_interrupted(first.bound):
                     self._faults.append(f"{name_of(first.pod)} was bound before {first.unallocated} had devices")
+
+    def _history(self, members, at):
+        """When each member was made, was bound and left, and the outages, in seconds from `at`."""
+        times = {name_of(m.pod): (m.made, m.bound, m.left) for m in members} | dict(enumerate(self.outages))
+        return {name: [round(time - at, 1) for time in some] for name, some in times.items()}
 
     def check_victim(self, pod, at):
         """No Job here runs more pods than its gang's size, so none can be spared."""

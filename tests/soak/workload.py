@@ -209,7 +209,9 @@ class Workload:
 
     async def count_waste(self):
         """The metric begins again with each process."""
-        self.oracle.counts["wasted evictions"] += int(await self.cluster.metric("wasted_evictions_total"))
+        for reason in ("RoomLost", "FoundOtherRoom"):
+            wasted = await self.cluster.metric("wasted_evictions_total", reason=reason)
+            self.oracle.counts[f"wasted, {reason}"] += int(wasted)
 
     @contextmanager
     def _outage(self):

@@ -112,8 +112,8 @@ class Simulation:
     def held_nodes(self, name):
         return [hold.pod_info.node for hold in self.pending.holds.of(name)][::-1]
 
-    def metric(self, name):
-        return self.context.metrics.registry.get_sample_value(f"dra_extender_{name}")
+    def metric(self, name, **labels):
+        return self.context.metrics.registry.get_sample_value(f"dra_extender_{name}", labels)
 
     # The objects. A pod's UID is its name.
 

@@ -1,8 +1,11 @@
 """A pod that the scheduler finds no devices for, from its first eviction to its bind. On a fake clock."""
 
+import asyncio
+
 import pytest
 
 from extender.sandbox import objects
+from policy.planning import survey
 from policy.planning.survey import Survey
 from tests.support.builders import DRIVER, allocated, cpu_device, running, with_devices
 from tests.support.simulation import Simulation
@@ -112,6 +115,22 @@ async def test_two_that_fit_one_node_count_on_different_devices_and_both_get_the
     assert await placed(sim, "a")
 
 
+async def test_one_whose_victims_have_yet_to_be_evicted_does_not_take_the_room_of_the_other():
+    sim = cluster()
+    await lacks(sim, "a", 2)
+    firsts, sim.controller._slots = sim.terminating(), asyncio.Semaphore(0)
+    sim.add_pending("b", 0, 9, claimed=2)
+    sim.fail_attempt("b", LACKS)
+    for _ in range(2):
+        await sim.loop.run_round()
+    for victim in firsts:
+        sim.delete(victim)
+    assert (sim.held_nodes("b"), await sim.attempt("b", "n1"), await placed(sim, "a")) == (["n1"], [], True)
+    sim.controller._slots.release()
+    await sim.run(1)
+    assert len(sim.terminating()) == 2
+
+
 async def test_one_does_not_take_the_only_device_that_would_do_for_the_other():
     sim = cluster()
     await lacks(sim, "choosy", 1, selectors=[f'device.attributes["{DRIVER}"].index == 0'])
@@ -163,6 +182,18 @@ async def test_a_pod_is_taken_up_once_a_lower_priority_runs_or_the_policy_allows
     list(sim.cache.adopt(on))
     await sim.run(1)
     assert len(sim.terminating()) == 1
+
+
+async def test_a_search_counts_devices_only_on_nodes_that_have_changed_since_the_last(monkeypatch):
+    sim, counted, count = cluster(("n1", "n2", "n3")), [], survey.count_devices
+    monkeypatch.setattr(
+        survey, "count_devices", lambda info, *more: counted.append(info.node.name) or count(info, *more)
+    )
+    await lacks(sim, "a", 4)
+    counted.clear()
+    sim.delete("n3-0")
+    await lacks(sim, "b", 4)
+    assert ({*counted}, sim.held_nodes("a"), sim.held_nodes("b")) == ({"n1", "n3"}, ["n1"], ["n3"])
 
 
 async def test_pods_of_one_shape_that_cannot_preempt_share_one_search(monkeypatch):

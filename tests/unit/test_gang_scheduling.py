@@ -151,6 +151,28 @@ async def test_one_plan_evicts_exactly_what_the_gang_needs_and_replacements_get_
     assert (len(victims), await start(sim, names), sim.terminating()) == (12, [""] * 3, [])
 
 
+@pytest.mark.parametrize("have_gone", [False, True], ids=["while-victims-stop", "once-nominated"])
+async def test_a_gang_that_loses_a_node_holds_the_others_throughout_and_evicts_again_only_once(have_gone):
+    sim = cluster(5)
+    fill(sim, *(f"n{n}" for n in range(5)))
+    names = submit(sim, "g", 3)
+    await sim.run(0.5)
+    for victim in sim.terminating() if have_gone else ():
+        sim.delete(victim)
+    await sim.run(0.5)
+    key, phases = sim.pending.key_of(names[0]), []
+    sim.pending.phase_left.add(lambda key, phase: phases.append(set(sim.held_nodes(key))))
+    lost, *kept = sim.held_nodes(key)
+    sim.delete(lost, "Node")
+    await sim.run(0.5)
+    assert phases
+    assert all(held > {*kept} for held in phases)
+    assert (sim.metric("evictions_total"), sim.metric("wasted_evictions_total", reason="RoomLost")) == (16, 4)
+    sim.delete(kept[0], "Node")
+    await sim.run(60)
+    assert (sim.metric("evictions_total"), sim.metric("preemption_pauses_total"), sim.held_nodes(key)) == (16, 1, [])
+
+
 @pytest.mark.parametrize(("allowed", "evicted"), [(7, 0), (8, 8)])
 async def test_budgets_are_summed_across_the_plan(allowed, evicted):
     sim = cluster(2)

@@ -97,4 +97,4 @@ async def test_room_is_lost_although_the_watch_has_yet_to_show_the_schedulers_ev
     sim.set_status("urgent", {"nominatedNodeName": "n0"})
     sim.put(running("top", 30, node="n0", priority=10))
     await sim.run(1)
-    assert sim.metric("wasted_evictions_total") == 1
+    assert sim.metric("wasted_evictions_total", reason="RoomLost") == 1

@@ -200,7 +200,10 @@ async def test_room_that_is_held_is_the_last_choice_but_never_at_the_cost_of_the
     await sim.attempt("high", "n1", "n2")
     await sim.run(1)
     assert (sim.held_nodes("higher"), sim.held_nodes("high")) == ([higher_gets], high_gets)
-    assert (len(sim.terminating()), sim.metric("wasted_evictions_total")) == (1 + len(high_gets), 1 - len(high_gets))
+    assert (len(sim.terminating()), sim.metric("wasted_evictions_total", reason="RoomLost")) == (
+        1 + len(high_gets),
+        1 - len(high_gets),
+    )
 
 
 async def test_a_small_pod_of_a_higher_priority_keeps_off_freed_room_while_another_node_has_some(sim):
