@@ -17,7 +17,7 @@ demo: $(READY)
 
 # Most tests wait on other processes, so more workers than cores still pay. Too many make calls time out.
 test: $(READY)
-	$(BIN)/pytest -q -n 5 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n 6 --dist loadgroup $(ARGS)
 
 test-unit: $(READY)
 	$(BIN)/pytest -q -n 2 tests/unit $(ARGS)

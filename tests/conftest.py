@@ -15,7 +15,7 @@ def pytest_configure(config):
         # and their proxies would get one server's share between them.
         os.setsid()
     config.addinivalue_line("markers", "gates(profile): the feature gates of the test's control plane")
-    config.addinivalue_line("markers", "long: it takes half a minute or more, so it starts early")
+    config.addinivalue_line("markers", "long: it takes half a minute or more, so it starts in the first half of the run")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,4 +24,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if (gates := item.get_closest_marker("gates")) and "own_cluster" not in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(gates.args[0]))
-    items.sort(key=lambda item: (not item.get_closest_marker("long"), item.path.parent.name == "unit"))
+    # Long tests mostly wait. Spread among the first of the others, they leave no core idle, and none ends last.
+    long = [item for item in items if item.get_closest_marker("long")]
+    items[:] = sorted((item for item in items if item not in long), key=lambda item: item.path.parent.name == "unit")
+    for n, item in enumerate(long):
+        items.insert(n * 5, item)

@@ -11,10 +11,11 @@ from policy.devices.allocator import MAX_DEVICES_PER_CLAIM, NodeDevices
 from policy.devices.shares import CardShare
 from policy.model import kinds, quantity
 from policy.model.fields import Json
+from policy.model.pods import LOWEST_PRIORITY
 from policy.state.node_info import NodeInfo
 
 PARTS = ("allocatable", "requested", "claimed", "free")
-_ANYONE = kinds.POD.parse({"metadata": {"name": "-"}, "spec": {"priority": -(2**31)}})
+_ANYONE = kinds.POD.parse({"metadata": {"name": "-"}, "spec": {"priority": LOWEST_PRIORITY}})
 """A pod that finds every hold and reserve in its way."""
 
 

@@ -4,10 +4,10 @@ import asyncio
 import math
 import time
 from collections import ChainMap
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import structlog
 from cachetools import TTLCache
@@ -16,6 +16,7 @@ from extender.cache.cluster import Cluster
 from extender.kube import budgets as kube_budgets
 from extender.kube import pods as kube_pods
 from extender.kube.api import Api
+from extender.kube.batches import CALLS_AT_ONCE, call_each
 from extender.kube.errors import ApiError
 from extender.kube.readiness import Readiness
 from extender.telemetry.events import MAX_QUEUED, Events, about_pod
@@ -25,9 +26,6 @@ from policy.model.jobs import Job
 from policy.model.pods import Pod
 from policy.placement import budgets
 
-T = TypeVar("T")
-
-CALLS_AT_ONCE = 16
 _GUARDED_AT_ONCE = 4
 """So many plans evict under a budget at once, each one pod at a time. More would only conflict with each other."""
 _ASKED_SECONDS = 20
@@ -148,24 +146,6 @@ class Executor:
             await _unless_gone(
                 kube_pods.set_condition(self.api, victim, "DisruptionTarget", "PreemptionByScheduler", cause.message)
             )
-
-
-async def call_each(call: Callable[[T], Awaitable[object]], items: Iterable[T], at_once: int = CALLS_AT_ONCE) -> None:
-    """Makes the calls several at a time. After the first failure it starts no more, lets the others end, and raises."""
-    remaining, errors = iter(items), list[ApiError]()
-
-    async def work() -> None:
-        for item in remaining:
-            try:
-                await call(item)
-            except ApiError as error:
-                errors.append(error)
-            if errors:
-                return
-
-    await asyncio.gather(*(work() for _ in range(at_once)))
-    if errors:
-        raise errors[0]
 
 
 async def _unless_gone(call: Awaitable[object]) -> bool:

@@ -8,12 +8,12 @@ from functools import partial
 import structlog
 
 from extender import faults, pacing
-from extender.controllers import executor as executing
 from extender.controllers.executor import Cause, Executor
 from extender.controllers.loop import ControllerLoop
 from extender.kube import claims as kube_claims
 from extender.kube import plans as kube_plans
 from extender.kube import pods as kube_pods
+from extender.kube.batches import call_each
 from extender.kube.errors import ApiError
 from extender.queue.claim_guard import ClaimGuard
 from extender.queue.pending import Due, PendingWorkloads
@@ -97,7 +97,7 @@ class PendingController:
     async def _write_all(self, queued: QueuedWorkload) -> None:
         """A write can make a second one due, as when a nomination is cleared and set again."""
         for _ in range(2):
-            await executing.call_each(partial(self._write, queued, outdated := list[ApiError]()), writes.due(queued))
+            await call_each(partial(self._write, queued, outdated := list[ApiError]()), writes.due(queued))
             if outdated:
                 raise outdated[0]
 
@@ -156,7 +156,7 @@ class PendingController:
             own = [c for c in claims if c.results and c.protected and all(map(pod.is_consumer, c.consumers))]
             if own := [claim for claim in own if not cluster.placed_users(claim.key, pod)]:
                 stranded.append(Member(pod, own))
-        await executing.call_each(free, stranded)
+        await call_each(free, stranded)
 
     async def _remove_record(self, uid: str) -> None:
         if pod := self.pending.cluster.pods.items.get(uid):

@@ -1,11 +1,11 @@
 """Confirms one node against the API server, so that binds can go on while a relist has the cache behind."""
 
-import asyncio
 from collections.abc import Collection
 
 from extender.kube import api as calls
 from extender.kube import claims as kube_claims
 from extender.kube import listing
+from extender.kube.batches import call_each
 from extender.verbs.context import Context, Unavailable
 from policy.model import fields, kinds, nodes, pods
 from policy.model.claims import Claim, ClaimKey
@@ -62,14 +62,14 @@ def _is_cached_as_bound(context: Context, pod: Pod) -> bool:
 
 
 async def _read_claims(context: Context, keys: Collection[ClaimKey]) -> dict[ClaimKey, Claim]:
-    slots = asyncio.Semaphore(_READS_AT_ONCE)
+    found: dict[ClaimKey, Claim] = {}
 
-    async def read(key: ClaimKey) -> Claim | None:
-        async with slots:
-            return await kube_claims.read(context.api, key)
+    async def read(key: ClaimKey) -> None:
+        if claim := await kube_claims.read(context.api, key):
+            found[key] = claim
 
-    found = await asyncio.gather(*map(read, keys))
-    return {claim.key: claim for claim in found if claim}
+    await call_each(read, keys, _READS_AT_ONCE)
+    return found
 
 
 async def _list(context: Context, kind: Kind, selector: str) -> Json:

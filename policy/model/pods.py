@@ -15,6 +15,7 @@ from policy.model.pending import Constraints, Pending, VolumeRef
 from policy.model.pod_resources import PodResources, StatusResources
 from policy.model.topology import HostPort, PodTerm
 
+LOWEST_PRIORITY = -(2**31)
 EXTENDED = ""
 """The alias of the claim that the scheduler makes for extended resources: no container can name it."""
 

@@ -56,7 +56,7 @@ def _place_again(
     planner: Planner, workload: Workload, plan: Plan, moving: list[PodInfo]
 ) -> Steps[list[Placement] | Pod]:
     """Where each pod would run next, the largest first, or else the one that fits nowhere. Every hold counts."""
-    scenario, nodes = planner.scenario(workload, list(planner.state.nodes()), against=-(2**31))
+    scenario, nodes = planner.scenario(workload, list(planner.state.nodes()), with_all=True)
     members = made_again(scenario, moving)
     for placement in plan.placements:
         scenario.place(placement.pod_info, placement.claims)

@@ -8,7 +8,7 @@ from typing import Protocol
 from policy.config.settings import Policy
 from policy.devices.pools import Expired
 from policy.model.claims import Claim, ClaimKey
-from policy.model.pods import Pod
+from policy.model.pods import LOWEST_PRIORITY, Pod
 from policy.placement.evaluator import Evaluator, never
 from policy.placement.forecast_cache import NewClaims
 from policy.placement.verdict import Verdict
@@ -46,13 +46,13 @@ class Planner:
     expired: Expired = never
 
     def scenario(
-        self, workload: Workload, nodes: Sequence[str], with_last_choices: bool = False, against: int | None = None
+        self, workload: Workload, nodes: Sequence[str], with_last_choices: bool = False, with_all: bool = False
     ) -> tuple[Scenario, list[str]]:
         """The cluster with the holds that count against a workload, and those of the nodes that are not held whole.
 
-        `against` replaces the workload's priority.
+        `with_all` counts the holds of every priority.
         """
-        pod, priority = workload.pod, workload.priority if against is None else against
+        pod, priority = workload.pod, LOWEST_PRIORITY if with_all else workload.priority
         holds = [h for h in self.holds.besides(workload.key) if h.keeps_out(pod, priority, with_last_choices)]
         closed = {hold.pod_info.node for hold in holds if hold.whole_node}
         scenario = Scenario(self.state, [hold.pod_info for hold in holds if not hold.whole_node])

@@ -25,7 +25,7 @@ def plan(
     whole = [hold.pod_info for hold in planner.holds.besides(workload.key) if hold.whole_node]
     if any(pod_info.pod.namespace == workload.pod.namespace for pod_info in whole):
         return None
-    scenario, open_nodes = planner.scenario(workload, nodes, against=-(2**31))
+    scenario, open_nodes = planner.scenario(workload, nodes, with_all=True)
     solver = Solver(planner, scenario)
     found = yield from solver.solve(workload, [node for node in open_nodes if node not in avoided], _ENDING)
     if isinstance(found, Shortfall):

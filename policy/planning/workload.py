@@ -34,8 +34,9 @@ class Member(NamedTuple):
 @lru_cache(1024)
 def _without_names(resources: PodResources, aliases: tuple[str, ...]) -> Hashable:
     """Pods that are written one by one often name their containers and claims after themselves."""
+    places = {alias: place for place, alias in enumerate(aliases)}
     containers = tuple(
-        (c.role, frozenset(c.requests.items()), frozenset(c.limits.items()), *[a in c.claims for a in aliases])
+        (c.role, frozenset(c.requests.items()), frozenset(c.limits.items()), frozenset(map(places.get, c.claims)))
         for c in resources.containers
     )
     whole = (resources.pod_requests, resources.pod_limits, resources.overhead)

@@ -70,6 +70,8 @@ async def test_every_panel_has_data_and_every_rule_loads(cluster, tmp_path):
     assert set(re.findall(r"dra_extender_\w+", RULES.read_text())) <= series
     assert "pod" not in await prometheus.get("labels")
     await prometheus.raises()
+    (starving,) = (rule["expr"] for rule in ALERTS if rule["alert"] == "DraExtenderWorkloadStarving")
+    await until(lambda: prometheus.query(starving.replace("1800", "1")), "the two pods that are left over to starve")
 
 
 async def test_alerts_rise_when_a_scheduler_bypasses_us_and_when_we_die(cluster, tmp_path):
