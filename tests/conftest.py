@@ -15,7 +15,9 @@ def pytest_configure(config):
         # and their proxies would get one server's share between them.
         os.setsid()
     config.addinivalue_line("markers", "gates(profile): the feature gates of the test's control plane")
-    config.addinivalue_line("markers", "long: it takes half a minute or more, so it starts in the first half of the run")
+    config.addinivalue_line(
+        "markers", "long: it takes half a minute or more, so it starts in the first half of the run"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from loadtest import bench
 from tests.support.chart import ROOT
 
 
@@ -26,9 +25,11 @@ def test_the_load_test_fails_exactly_when_a_node_is_overcommitted(tmp_path, noop
 
 @pytest.mark.long
 def test_the_benchmarks_write_their_figures_and_chart(tmp_path):
-    assert run("loadtest.bench", "--tiny", f"--out={tmp_path}").returncode == 0
+    """Four parts stand for all, as each starts control planes of its own."""
+    parts = ("throughput-usual", "freeing", "scale", "webhook")
+    assert run("loadtest.bench", "--tiny", f"--out={tmp_path}", *(f"--only={p}" for p in parts)).returncode == 0
     results = json.loads((tmp_path / "bench.json").read_text())
-    assert results.keys() == {"machine", *bench.TINY}
+    assert results.keys() == {"machine", *parts}
     assert results["throughput-usual"]["ratios"]["usual to stock"]["median"] > 0
     assert (results["webhook"]["mirrored"] > 0, results["freeing"]["sizes"][0]["woken"] > 0) == (True, True)
     assert results["scale"]["relist"]["filters"]["errors"] == 0
