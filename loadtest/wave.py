@@ -8,7 +8,7 @@ from extender.sandbox import objects
 from extender.sandbox.client import Client
 from loadtest import generator, preemption, scheduling, waiting
 from loadtest.generator import Generator
-from loadtest.rig import Rig
+from loadtest.rig import Rig, metric, processor_seconds
 from loadtest.scheduling import spread
 from loadtest.throughput import ALL_ON, OURS, STOCK
 from policy.model import kinds
@@ -37,8 +37,15 @@ def _wave(nodes: int, name: str) -> Json:
         urgent = [[cluster.stamped(objects.pod(f"urgent-{n}", cpus, priority=9))] for n in range(nodes)]
     with Rig([*cluster.hardware(), *holders]) as rig:
         extender = rig.start_ours(ALL_ON, "--scheduler-name=dra-extender") if name == OURS else None
-        waiting.until_idle(rig.schedule_with(extender), seconds=2)
-        return asyncio.run(_race(rig, holders, urgent, starts=name != STOCK_GPUS))
+        waiting.until_idle(scheduler := rig.schedule_with(extender), seconds=2)
+        programs = {"etcd": rig.etcd, "apiserver": rig.apiserver, "scheduler": scheduler}
+        programs |= {"extender": extender.process} if extender else {}
+        before = {program: processor_seconds(process) for program, process in programs.items()}
+        found = asyncio.run(_race(rig, holders, urgent, starts=name != STOCK_GPUS))
+        return found | {
+            "cpuSeconds": {program: processor_seconds(programs[program]) - used for program, used in before.items()},
+            "refusedBinds": metric(extender, "binds_total", result="refused") if extender else 0,
+        }
 
 
 async def _race(rig: Rig, holders: list[Json], urgent: list[list[Json]], starts: bool) -> Json:
