@@ -66,9 +66,9 @@ class HeldRoom:
     def _all_fit_after(self, pick: list[DeviceResult], node: str, rivals: list[Hold], expired: Expired) -> bool:
         state, scenario = self.planner.state, Scenario(self.planner.state)
         scenario.frees = lambda device_info: True
-        # Once the pod has passed, we evict nobody more for it.
+        # While it waits for victims of its own, it may not take a rival's devices and leave that one to wait for them.
         own = self.planner.holds.of(self.pod.uid)
-        spared = {uid for hold in own for uid in hold.victims if not state.has_left(uid)}
+        spared = {uid for hold in own for uid in hold.victims if uid in hold.awaited}
         for uid in {uid for hold in rivals for uid in hold.awaited if uid in state.pod_infos} - spared:
             scenario.remove(state.pod_infos[uid])
         for claim in self.claims:  # In bind, the pick may already be in the cache.

@@ -115,14 +115,17 @@ async def test_two_that_fit_one_node_count_on_different_devices_and_both_get_the
     assert await placed(sim, "a")
 
 
-async def test_one_whose_victims_have_yet_to_be_evicted_does_not_take_the_room_of_the_other():
+@pytest.mark.parametrize("slots", [0, 1], ids=["yet-to-be-evicted", "terminating"])
+async def test_one_whose_victims_are_still_there_does_not_take_the_room_of_the_other(slots):
     sim = cluster()
     await lacks(sim, "a", 2)
-    firsts, sim.controller._slots = sim.terminating(), asyncio.Semaphore(0)
+    firsts, sim.controller._slots = sim.terminating(), asyncio.Semaphore(slots)
     sim.add_pending("b", 0, 9, claimed=2)
     sim.fail_attempt("b", LACKS)
-    for _ in range(2):
+    for _ in range(20):
         await sim.loop.run_round()
+        await asyncio.sleep(0)
+    assert len(sim.terminating()) == 2 + 2 * slots
     for victim in firsts:
         sim.delete(victim)
     assert (sim.held_nodes("b"), await sim.attempt("b", "n1"), await placed(sim, "a")) == (["n1"], [], True)
