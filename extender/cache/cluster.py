@@ -169,6 +169,7 @@ class Cluster:
                 lambda kind: bool(self.stores[kind].version or self.stores[kind].items),
             ),
             self.inventory.find,
+            self.inventory.uses,
             self._unlisted.on,
             self.gangs.of,
             lambda: features.of(self.minor),

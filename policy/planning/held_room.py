@@ -8,7 +8,7 @@ from policy.devices.pools import Expired
 from policy.model.claims import Claim, DeviceResult
 from policy.model.pods import Pod
 from policy.placement.evaluator import Evaluator
-from policy.placement.verdict import ABOUT_DEVICES, Reason
+from policy.placement.verdict import Reason
 from policy.planning.planner import Planner
 from policy.state.holds import Hold
 from policy.state.node_info import NodeInfo, PodInfo
@@ -74,15 +74,10 @@ class HeldRoom:
         for claim in self.claims:  # In bind, the pick may already be in the cache.
             scenario.deallocate(claim.key)
         scenario.place(PodInfo(self.pod, node, {}, {}, "binding", results=tuple(pick)))
+        planner = replace(self.planner, expired=expired)
         for hold in rivals:
-            pod = state.pods.get(hold.pod_info.pod.uid)
-            claims = [state.claims[key] for key in pod.claim_keys() if key in state.claims] if pod else []
-            if claims and all(claim.results is not None for claim in claims):
-                continue
-            if not (pod and (there := scenario.node(hold.pod_info.node))):
-                continue  # The hold is for a pod that has yet to be made, and counting has shown room for both.
-            outcome = self.planner.evaluator(pod, claims, True, ()).estimator.estimates([there], expired)[0][0]
-            if outcome.reason in ABOUT_DEVICES:
+            if (results := planner.pick_for(hold, scenario)) is None:
                 return False
-            scenario.place(replace(hold.pod_info, results=tuple([result for result, _ in outcome.cost.allocated])))
+            if results:
+                scenario.place(replace(hold.pod_info, results=results))
         return True

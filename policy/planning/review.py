@@ -44,7 +44,7 @@ def _review(
     if not due:
         return plan
     others = [h for h in planner.holds.besides(workload.key) if h.priority >= workload.priority and not h.whole_node]
-    scenario = Scenario(planner.state, [hold.pod_info for hold in others])
+    scenario = planner.holding(others)
     for placement in waiting:
         if placement.uid not in due:
             scenario.place(placement.pod_info, placement.claims)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from policy.devices.pools import DeviceInfo, SliceInfo
+from policy.devices.pools import DeviceInfo, DeviceUse, SliceInfo
 from policy.model.claims import Claim, ClaimKey
 from policy.model.features import Features
 from policy.model.gangs import Gang
@@ -54,6 +54,7 @@ class ClusterState:
     """Their labels."""
     storage: Storage
     find: Callable[[DeviceId], DeviceInfo]
+    uses: Callable[[DeviceId], Collection[DeviceUse]]
     unlisted: Callable[[str], tuple[SliceInfo, ...]]
     """The devices of a node that their driver has unlisted while a pod holds them, as they would be listed again."""
     gang_of: Callable[[Pod], Gang | None]

@@ -134,6 +134,23 @@ async def test_one_whose_victims_are_still_there_does_not_take_the_room_of_the_o
     assert len(sim.terminating()) == 2
 
 
+@pytest.mark.parametrize("is_bound", [False, True], ids=["reserved", "bound"])
+async def test_when_one_gets_the_devices_that_were_held_for_the_other_its_own_do_not_seem_free(is_bound):
+    sim = cluster(("n1", "n2"))
+    await lacks(sim, "a", 2)
+    await lacks(sim, "b", 2)
+    for victim in sim.terminating():
+        sim.delete(victim)
+    await sim.run(1)
+    first, second = sorted("ab", key=lambda name: next(iter(sim.pending.holds.of(name))).pod_info.results[0].device)
+    assert [await sim.attempt(name, "n1") for name in (first, second)] == [["n1"], ["n1"]]
+    assert sim.reserve(second, "n1")
+    assert not (is_bound and await sim.bind(second, "n1"))
+    await lacks(sim, "c", 2)
+    assert sim.held_nodes("c") == ["n2"]
+    assert (sim.reserve(first, "n1"), await sim.bind(first, "n1")) == (True, "")
+
+
 async def test_one_does_not_take_the_only_device_that_would_do_for_the_other():
     sim = cluster()
     await lacks(sim, "choosy", 1, selectors=[f'device.attributes["{DRIVER}"].index == 0'])
