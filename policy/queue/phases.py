@@ -4,7 +4,6 @@ Times are readings of the queue's clock, and pods are named by UID.
 """
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from policy.planning.plan import Plan
@@ -27,10 +26,8 @@ class HoldingNodes:
 
 @dataclass(slots=True)
 class Delegated:
-    """The scheduler is about to evict the victims of one of these plans, which our preempt verb has agreed to."""
+    """The scheduler is about to evict the victims of one of the plans that our preempt verb has agreed to."""
 
-    plans: Mapping[str, Plan]
-    """By node."""
     until: float
 
 
@@ -53,8 +50,6 @@ class AwaitingVictims:
     """When the plan is judged again, although none of its nodes has changed."""
     nominations: int = 0
     """How many more times we write the nomination. The scheduler clears it whenever it sees no marked victim."""
-    alternatives: Mapping[str, Plan] = field(default_factory=dict)
-    """The other plans that the scheduler may turn out to have chosen."""
     marks_victims: bool = False
     """True for a plan that we have taken over, whose victims may not have been given the scheduler's reason yet."""
     emptied_at: float | None = None

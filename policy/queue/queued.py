@@ -71,6 +71,8 @@ class QueuedWorkload:
     """True if its last search left a node that had just changed to the workloads ahead of it. The next will not."""
     declared: Hashable = None
     """Changes when a gang's size, topology or number of members does."""
+    proposed: Mapping[str, Plan] = field(default_factory=dict)
+    """By node, the plans among which the scheduler may still choose. An outage can delay its nomination for long."""
     shortfall: Shortfall | None = None
     """The result of a gang's last search."""
     cause: WaitCause = field(default_factory=WaitCause)
@@ -126,7 +128,7 @@ class QueuedWorkload:
 
     def passed(self, uid: str, may_wait: bool, now: float) -> None:
         """`may_wait` is true if the scheduler may wait for minutes before it calls bind."""
-        phase, self.setbacks.delegations = self.phase, 0
+        phase, self.setbacks.delegations, self.proposed = self.phase, 0, {}
         if not self.is_gang:
             held = iter(self.plans if self.has_room_coming else ())
             self.phase = Scheduling(
@@ -161,7 +163,8 @@ class QueuedWorkload:
     def delegated(self, plans: Mapping[str, Plan], now: float) -> None:
         """The preempt verb has agreed to these plans, by node. The scheduler will choose one, and nominate it."""
         self.setbacks.delegations += 1
-        self._enter(Delegated(plans, now + DELEGATED_SECONDS), now)
+        self._enter(Delegated(now + DELEGATED_SECONDS), now)
+        self.proposed = plans
         for uid, pod in self.pods.items():
             if pod.nominated in plans:
                 self._follow_scheduler(uid, pod.nominated, now)
@@ -318,7 +321,9 @@ class QueuedWorkload:
         kept = {node for plan in phases.plans_of(phase) for node in plan.nodes}
         left = [p for plan in self.plans for p in plan.placements if p.node not in kept]
         # Once the scheduler has nominated a node it evicts there, whether or not the watch shows that yet.
-        all_go = isinstance(phase, Unschedulable) and bool(getattr(self.phase, "alternatives", None))
+        all_go = isinstance(phase, Unschedulable) and isinstance(self.phase, AwaitingVictims) and bool(self.proposed)
+        if isinstance(self.phase, AwaitingVictims) or isinstance(phase, AwaitingVictims | Nominated):
+            self.proposed = {}
         self.phase, self.changed, self.unreviewed = phase, None, NO_NODES
         if (wasted := self._count_waste(left, lost, all_go)) and lost:
             self._count_loss(wasted[0].node, now)
@@ -338,12 +343,11 @@ class QueuedWorkload:
     def _follow_scheduler(self, uid: str, node: str, now: float) -> None:
         """The scheduler has nominated the pod, as it does just before it evicts."""
         phase = self.phase
-        if isinstance(phase, Delegated | AwaitingVictims):
-            proposed = phase.plans if isinstance(phase, Delegated) else phase.alternatives
-            if node in proposed:
-                self.await_victims(proposed[node], now + DELEGATED_SECONDS, now).alternatives = proposed
-                return
-        if isinstance(phase, Unschedulable | Delegated) and (pod := self.state.pods.get(uid)):
+        has_begun = isinstance(phase, Evicting) and any(map(self.state.has_left, phase.plan.victims))
+        if node in (proposed := self.proposed) and not has_begun:
+            self.await_victims(proposed[node], now + DELEGATED_SECONDS, now)
+            self.proposed = proposed
+        elif isinstance(phase, Unschedulable | Delegated) and (pod := self.state.pods.get(uid)):
             self.await_victims(Plan([Placement.of_whole_node(pod, node)], whole_nodes=True), now, now)
 
     def _attempt_failed(self, now: float) -> None:

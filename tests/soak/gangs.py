@@ -72,12 +72,12 @@ class GangHistory:
                 deadline = max(deadline, ended + RECOVERY_SECONDS)
         return deadline
 
-    def _is_interrupted(self, at):
+    def is_interrupted(self, at):
         return any(began - RACE_SECONDS < at < ended for began, ended in self.outages)
 
     def _end_of_writes(self, at):
         """A gang's Bindings are sent together, and so are its evictions. Only an outage just then can part them."""
-        return self._deadline(at) if self._is_interrupted(at) else at + NOTICE_SECONDS
+        return self._deadline(at) if self.is_interrupted(at) else at + NOTICE_SECONDS
 
     def check_starts(self):
         """Once we have bound a member, enough others follow at once, unless they are deleted first."""
@@ -89,7 +89,7 @@ class GangHistory:
                 if len(started) < gang_size(first.pod):
                     history = self._history(members, first.bound)
                     self._faults.append(f"part of a gang: {name_of(first.pod)} was one of {len(started)}: {history}")
-                if first.unallocated and not self._is_interrupted(first.bound):
+                if first.unallocated and not self.is_interrupted(first.bound):
                     self._faults.append(f"{name_of(first.pod)} was bound before {first.unallocated} had devices")
 
     def _history(self, members, at):

@@ -234,7 +234,9 @@ class Oracle:
             for first, second in pairwise(evictions):
                 late = second.at - first.at > NOTICE_SECONDS + LONGEST_GRACE
                 again = first.node != second.node or (late and first.plan != second.plan)
-                if again and not self._lost_its_room(preemptor, first, second.at):
+                # In an outage the scheduler can evict and yet fail to nominate, so that we never learn of its choice.
+                unseen = not first.plan.startswith("node=") and self.gangs.is_interrupted(first.at - RACE_SECONDS)
+                if again and not unseen and not self._lost_its_room(preemptor, first, second.at):
                     self.faults.append(f"vain eviction: {first} and then {second} for {name_of(preemptor)}")
 
     def _is_paused(self, pod, at):

@@ -1,5 +1,7 @@
 """How long room is held, for whom, and what happens when it is lost. On a fake clock."""
 
+import asyncio
+
 import pytest
 
 from extender.kube.errors import ApiError
@@ -271,6 +273,25 @@ async def test_a_preemptor_keeps_its_room_while_the_schedulers_cache_is_behind(s
         sim.resume_watch()
         await sim.run(1)
         assert sim.held_nodes("high") == ["n1"]
+
+
+@pytest.mark.parametrize("has_own_plan", [False, True])
+async def test_the_schedulers_choice_is_followed_although_an_outage_has_held_up_its_nomination(has_own_plan):
+    sim = Simulation()
+    for node in ("n1", "n2"):
+        sim.put(objects.node(node, 4), running(f"low-{node}", 4, node=node, priority=1))
+    sim.add_pending("urgent", 4, 9)
+    assert await sim.preempt("urgent", n2=["low-n2"]) == {"n2": ["low-n2"]}
+    sim.controller._slots = asyncio.Semaphore(0)
+    await sim.run(4)
+    if has_own_plan:
+        sim.fail_attempt("urgent", "Insufficient cpu")
+        await sim.loop.run_round()
+        assert sim.held_nodes("urgent") == ["n1"]
+    sim.set_status("urgent", {"nominatedNodeName": "n2"})
+    sim.controller._slots.release()
+    await sim.run(1)
+    assert (sim.held_nodes("urgent"), sim.terminating()) == (["n2"], [])
 
 
 async def test_we_finish_a_preemption_that_the_scheduler_broke_off():
