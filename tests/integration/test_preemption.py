@@ -88,7 +88,7 @@ async def test_equals_foreigners_and_mirror_pods_stay_and_never_means_never(clus
 async def test_nobody_goes_if_that_would_not_be_enough_or_only_devices_are_short(cluster):
     await cluster.cpu_nodes("n1", cpus=8)
     await cluster.gpu_node("n2", objects.device("gpu-0"))
-    await cluster.start()
+    await cluster.start_without_gate()
     await holder(cluster, "equal", 6, "high")
     await holder(cluster, "low", 2)
     await cluster.place("gpu-low", templates=["gpu"], priorityClassName="low")
