@@ -99,6 +99,13 @@ async def test_the_preempt_verb_agrees_to_nothing_that_it_had_no_time_to_price(s
     assert await sim.preempt("high", n1=["plain"]) == {}
 
 
+async def test_but_it_takes_more_time_for_victims_that_only_the_scheduler_may_evict(sim):
+    sim.put(objects.node("n2", 4), running("theirs", 4, node="n2", priority=1, scheduler=STOCK))
+    sim.add_pending("high", 4, 9)
+    sim.jumps = [1] * 12
+    assert await sim.preempt("high", n2=["theirs"]) == {"n2": ["theirs"]}
+
+
 async def test_the_preempt_verb_puts_the_most_important_victim_first():
     sim = Simulation()
     sim.add_node("n1")
